@@ -1,0 +1,72 @@
+"""Read models of dead frameworks, and run them with the original's numbers."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from model_store.errors import (
+    ConfigError,
+    DeviceError,
+    EmeritusError,
+    FormatError,
+    InputError,
+    LimitError,
+    ModelError,
+    NotFoundError,
+    ShapeError,
+    UnsupportedError,
+)
+from model_store.lowerings import register_layer, supported_layers, unregister_layer
+from model_store.tensors import TensorSpec
+
+if TYPE_CHECKING:
+    from model_store.formats.mxnet.reader import read_ndlist
+    from model_store.formats.torch7.reader import read_t7
+    from model_store.graph.builder import Builder, Value
+    from model_store.graph.network import Network
+    from model_store.model import Model, load
+    from model_store.predictor import Predictor
+
+__version__ = "0.1.0"
+
+# Imported on first use: a warm start needs neither ONNX nor any format.
+_LAZY = {
+    "Builder": "graph.builder",
+    "Model": "model",
+    "Network": "graph.network",
+    "Predictor": "predictor",
+    "Value": "graph.builder",
+    "load": "model",
+    "read_ndlist": "formats.mxnet.reader",
+    "read_t7": "formats.torch7.reader",
+}
+
+__all__ = [
+    "Builder",
+    "ConfigError",
+    "DeviceError",
+    "EmeritusError",
+    "FormatError",
+    "InputError",
+    "LimitError",
+    "Model",
+    "ModelError",
+    "Network",
+    "NotFoundError",
+    "Predictor",
+    "ShapeError",
+    "TensorSpec",
+    "UnsupportedError",
+    "Value",
+    "load",
+    "read_ndlist",
+    "read_t7",
+    "register_layer",
+    "supported_layers",
+    "unregister_layer",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)

@@ -1,0 +1,104 @@
+"""`model.toml`: what a model's owner knows and its files do not say."""
+
+import difflib
+import tomllib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from model_store.errors import ConfigError
+from model_store.tensors import DTYPES
+
+MAX_CONFIG_BYTES = 1 << 20
+MAX_RANK = 32
+
+_AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+Statistic = float | tuple[float, ...] | str
+"""One number, one for each channel, or the name of a file that holds them."""
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, table: Any) -> Any:
+        for key in table if isinstance(table, Mapping) else ():
+            if key not in cls.model_fields:
+                nearest = difflib.get_close_matches(key.lower(), cls.model_fields, n=1)
+                advice = f"did you mean {nearest[0]!r}?" if nearest else f"expected {', '.join(cls.model_fields)}"
+                if key in ModelConfig.model_fields:
+                    advice = "move it above the first [table]"
+                raise ValueError(f"unknown key {key!r}; {advice}")
+        return table
+
+
+class PixelConfig(_Table):
+    """value = (pixel * scale - mean) / std"""
+
+    channels: Annotated[Literal["rgb", "bgr", "gray"], _AnyCase] = "rgb"
+    scale: float = 1.0
+    mean: Statistic = 0.0
+    std: Statistic = 1.0
+
+
+class ImageConfig(PixelConfig):
+    resize: Annotated[Literal["stretch", "crop", "none"], _AnyCase] = "stretch"
+    interpolation: Annotated[Literal["bilinear", "bicubic", "nearest"], _AnyCase] = "bilinear"
+    antialias: bool = False
+    exif: bool = True
+
+
+class InputConfig(_Table):
+    name: str | None = None
+    datatype: str | None = None
+    shape: Annotated[tuple[int, ...], Field(max_length=MAX_RANK)] | None = None
+    image: ImageConfig | None = None
+
+    @field_validator("datatype")
+    @classmethod
+    def _known_datatype(cls, datatype: str | None) -> str | None:
+        if datatype is not None and datatype.upper() not in DTYPES:
+            raise ValueError(f"got {datatype!r}, expected one of {', '.join(DTYPES)}")
+        return datatype and datatype.upper()
+
+    @field_validator("shape")
+    @classmethod
+    def _sizes_or_free(cls, shape: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        if shape is not None and not all(size == -1 or 0 < size < 1 << 31 for size in shape):
+            raise ValueError(f"got {list(shape)}, expected sizes from 1 to {(1 << 31) - 1}, or -1 for a free axis")
+        return shape
+
+
+class ModelConfig(_Table):
+    files: Annotated[tuple[str, ...], _OneOrMany] | None = None
+    select: str | None = None
+    outputs: Annotated[tuple[str, ...], _OneOrMany, Field(min_length=1)] | None = None
+    stateful: bool = False
+    state: tuple[tuple[str, str], ...] = ()
+    labels: str | None = None
+    softmax: bool = False
+    handler: Annotated[Literal["mms-vision", "mms-gluon", "sagemaker-mxnet"], _AnyCase] | None = None
+    device: Annotated[str, _AnyCase] | None = None
+    inputs: tuple[InputConfig, ...] = ()
+    output_image: PixelConfig | None = None
+
+    @classmethod
+    def parse(cls, toml: bytes = b"", origin: str = "model.toml", /, **overrides: Any) -> Self:
+        """Read a file's bytes. Keywords take the place of its keys."""
+        if len(toml) > MAX_CONFIG_BYTES:
+            raise ConfigError(f"{origin} has {len(toml)} bytes; the limit is {MAX_CONFIG_BYTES}")
+        try:
+            return cls.model_validate(tomllib.loads(toml.decode("utf-8-sig")) | overrides)
+        except UnicodeDecodeError as error:
+            raise ConfigError(f"{origin} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise ConfigError(f"{origin} is not valid TOML: {error}") from None
+        except ValidationError as error:
+            causes = (
+                ": ".join(filter(None, [".".join(map(str, item["loc"])), item["msg"].removeprefix("Value error, ")]))
+                for item in error.errors()
+            )
+            raise ConfigError(f"{origin}: {'; '.join(causes)}") from None

@@ -1,0 +1,88 @@
+"""The formats that can be read. A format is a folder here and one entry in `FORMATS`.
+
+Nothing of a format is imported until one of its files is met, so files are recognised by pattern.
+"""
+
+import importlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from model_store.adapter import Adapter
+    from model_store.config import ModelConfig
+
+HEAD_BYTES = 65536
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    title: str
+    platform: str
+    """Its name in the Open Inference Protocol's metadata."""
+    graph: bytes
+    """Matches the start of a file that describes a network."""
+    weights: bytes | None = None
+    """Matches the start of a file that is of no use without one that does."""
+
+    def is_graph(self, data: bytes | memoryview) -> bool:
+        return re.match(self.graph, data[:HEAD_BYTES], re.DOTALL) is not None
+
+    def is_weights(self, data: bytes | memoryview) -> bool:
+        return self.weights is not None and re.match(self.weights, data[:HEAD_BYTES], re.DOTALL) is not None
+
+    def open(self, files: Mapping[str, memoryview], config: "ModelConfig") -> "Adapter":
+        adapter: Adapter = importlib.import_module(f"{__name__}.{self.name}.adapter").open_model(files, config)
+        return adapter
+
+
+_VARINT = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
+_TEXT = rb"[^\x00-\x08]*?"
+
+FORMATS = {
+    entry.name: entry
+    for entry in (
+        Format("torch7", "Torch7", "torch7_t7", graph=rb"[\x03\x04]\0\0\0\x01\0\0\0|[34]\r?\n1\r?\n"),
+        Format(
+            "mxnet",
+            "MXNet",
+            "mxnet_mxnet",
+            graph=rb"(?:\xef\xbb\xbf)?\s*\{"
+            + _TEXT
+            + rb'"(?:nodes"\s*:\s*\[\s*\{[^\[\]]*?"(?:op|attrs?|inputs)|arg_nodes)"',
+            weights=rb"\x12\x01\0{14}",
+        ),
+        Format(
+            "caffe",
+            "Caffe",
+            "caffe_caffemodel",
+            graph=rb"(?:" + _TEXT + rb"[\s}>\xbf])?layers?\s*:?\s*[{<]\s*(?:#|\w+\s*[:{<])",
+            weights=rb"(?:\x0a[\x00-\x7f][ -~]*?)?(?:\xa2\x06"
+            + _VARINT
+            + rb"\x0a|\x12"
+            + _VARINT
+            + rb"[\x0a\x12\x1a\x22])",
+        ),
+        Format("tengine", "Tengine", "tengine_tmfile", graph=rb"[\x01\x02]\0[\0-\x09]\0[\0-\x09]\0.{6}"),
+        Format("tflite", "TFLite", "tensorflow_lite", graph=rb".{4}TFL3"),
+        Format(
+            "tensorflow",
+            "TensorFlow 1",
+            "tensorflow_graphdef",
+            graph=rb"\x0a"
+            + _VARINT
+            + rb"\x0a"
+            + _VARINT
+            + rb"[ -~]+\x12[\x01-\x7f][A-Z_]|(?:\xef\xbb\xbf)?\s*node\s*\{",
+            weights=rb"\x08\x01\x12" + _VARINT + rb"\x0a|model_checkpoint_path:",
+        ),
+        Format(
+            "onnx",
+            "ONNX",
+            "onnx_onnxv1",
+            graph=rb"\x08[\x01-\x1f](?:\x12[\x00-\x7f](?:[ -~]|(?<=\0))|[\x1a\x22\x28\x32\x3a\x42])",
+        ),
+    )
+}

@@ -1,0 +1,135 @@
+"""Which function lowers which layer type: ours, and those that users register."""
+
+import hashlib
+import importlib
+import importlib.metadata
+import inspect
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, overload
+
+from model_store.errors import ConfigError
+from model_store.formats import FORMATS
+
+Lowering = Callable[..., Any]
+F = TypeVar("F", bound=Lowering)
+
+ENTRY_POINT_GROUP = "emeritus.plugins"
+
+
+@dataclass
+class Lowerings:
+    """The lowerings of one format. A user's takes the place of ours."""
+
+    builtin: dict[str, Lowering] = field(default_factory=dict)
+    plugged: dict[str, Lowering] = field(default_factory=dict)
+    identities: dict[str, str] = field(default_factory=dict)
+
+    def lowers(self, *layer_types: str) -> Callable[[F], F]:
+        def register(function: F) -> F:
+            self.builtin.update(dict.fromkeys(layer_types, function))
+            return function
+
+        return register
+
+    def __contains__(self, layer_type: str) -> bool:
+        return layer_type in self.plugged or layer_type in self.builtin
+
+    def __getitem__(self, layer_type: str) -> Lowering:
+        return self.plugged.get(layer_type) or self.builtin[layer_type]
+
+    def describe_unknown(self, layers: Iterable[tuple[str, str]]) -> str | None:
+        """The cause for refusing `(name, type)` layers, or None when every type has a lowering."""
+        uses = defaultdict(list)
+        for name, layer_type in layers:
+            if layer_type not in self:
+                uses[layer_type].append(name)
+        if not uses:
+            return None
+        listing = ", ".join(
+            f"{layer_type} ({len(names)} uses, first at {names[0]!r})"
+            if names[1:]
+            else f"{layer_type} (1 use, at {names[0]!r})"
+            for layer_type, names in uses.items()
+        )
+        return (
+            f"{len(uses)} unsupported layer type{'s' * (len(uses) > 1)}: {listing}. "
+            "You can add a layer yourself: docs/plugins.md has a worked example"
+        )
+
+    def fingerprint(self) -> list[tuple[str, str]]:
+        """Changes whenever a user's lowering might, so that no stale conversion is reused."""
+        return sorted(self.identities.items())
+
+
+LOWERINGS = {name: Lowerings() for name in FORMATS}
+
+
+def _lowerings_of(format: str) -> Lowerings:
+    if format not in LOWERINGS:
+        raise ConfigError(f"unknown format {format!r}; expected one of {', '.join(LOWERINGS)}")
+    return LOWERINGS[format]
+
+
+def _identity(function: Lowering) -> str:
+    # Only a plain function in a file can be known again by another process.
+    if inspect.isfunction(function) and "<" not in function.__qualname__:
+        source = Path(function.__code__.co_filename)
+        if source.is_file():
+            return f"{function.__qualname__} {hashlib.sha256(source.read_bytes()).hexdigest()}"
+    return uuid.uuid4().hex
+
+
+@overload
+def register_layer(format: str, layer_type: str) -> Callable[[F], F]: ...
+@overload
+def register_layer(format: str, layer_type: str, lowering: F) -> F: ...
+def register_layer(format: str, layer_type: str, lowering: F | None = None) -> F | Callable[[F], F]:
+    """Lower `layer_type` with your own function. Without `lowering`, this is a decorator."""
+    lowerings = _lowerings_of(format)
+
+    def register(function: F) -> F:
+        lowerings.plugged[layer_type] = function
+        lowerings.identities[layer_type] = _identity(function)
+        return function
+
+    return register if lowering is None else register(lowering)
+
+
+def unregister_layer(format: str, layer_type: str) -> None:
+    """Undo `register_layer`. Our own lowering, if there is one, applies again."""
+    lowerings = _lowerings_of(format)
+    if lowerings.plugged.pop(layer_type, None) is None:
+        raise ConfigError(f"no {format} layer {layer_type!r} has been registered")
+    del lowerings.identities[layer_type]
+
+
+def supported_layers(format: str) -> list[str]:
+    """Every layer type of a format that can be lowered, users' own included."""
+    lowerings = _lowerings_of(format)
+    importlib.import_module(f"model_store.formats.{format}.adapter")
+    return sorted({*lowerings.builtin, *lowerings.plugged}, key=str.lower)
+
+
+plugin_modules: list[str] = []
+"""The modules that `load_plugin` has imported, for a child process to import too."""
+
+
+def load_plugin(module: str) -> None:
+    """Import a module that registers layers."""
+    try:
+        importlib.import_module(module)
+    except Exception as error:
+        raise ConfigError(f"plugin {module!r} cannot be imported: {type(error).__name__}: {error}") from error
+    if module not in plugin_modules:
+        plugin_modules.append(module)
+
+
+@cache
+def load_installed_plugins() -> None:
+    for entry_point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
+        load_plugin(entry_point.module)

@@ -1,0 +1,87 @@
+"""What is known about a model's inputs and outputs, with no graph behind it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+FREE = -1
+
+# The Open Inference Protocol's names.
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(np.bool_),
+    **{f"UINT{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"INT{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    "BYTES": np.dtype(object),
+}
+DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def datatype_of(dtype: DTypeLike) -> str:
+    return DATATYPES[np.dtype(dtype)]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One input or output."""
+
+    name: str
+    datatype: str | None = None
+    """None when nothing states it: any numbers are taken, as FP32."""
+    shape: Shape | None = None
+    """None when even the rank is unknown. `FREE` marks a free axis."""
+    layout: Literal["NCHW", "NHWC"] = "NCHW"
+    """Where a picture's channels go."""
+    pinned: tuple[int, ...] = ()
+    """Free axes that carry one request's size in `shape`."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return DTYPES[self.datatype or "FP32"]
+
+    def is_free(self, axis: int) -> bool:
+        return self.shape is None or self.shape[axis] == FREE or axis in self.pinned
+
+    def accepts(self, shape: Sequence[int]) -> bool:
+        return self.shape is None or (
+            len(shape) == len(self.shape)
+            and all(want in (FREE, got) for want, got in zip(self.shape, shape, strict=True))
+        )
+
+    def pin(self, shape: Sequence[int]) -> "TensorSpec":
+        """This spec with the sizes of `shape`, still remembering which axes are free."""
+        pinned = tuple(axis for axis, size in enumerate(shape) if size != FREE and self.is_free(axis))
+        return replace(self, shape=tuple(shape), pinned=pinned)
+
+
+@dataclass(frozen=True)
+class StatePair:
+    """A tensor that one step of a sequence hands to the next."""
+
+    input: TensorSpec
+    output: str
+
+
+@dataclass(frozen=True)
+class Signature:
+    """All that a server needs to know of one lowering, without its graph."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    states: tuple[StatePair, ...] = ()
+    """Further inputs and outputs of the graph, which callers do not see."""
+    batch_obstacle: str | None = None
+    """Why rows of different requests may not be joined on axis 0; None when that is proven safe."""
+    row_bytes: int | None = None
+    """The largest tensor computed, for each row if the batch axis is free. None when that depends on other axes."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def batchable(self) -> bool:
+        return self.batch_obstacle is None

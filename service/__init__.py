@@ -1,0 +1,1 @@
+"""The server: one core behind HTTP and gRPC, and the command line."""
