@@ -1,0 +1,124 @@
+"""The settings of `emeritus serve`. Each field is a flag and an `EMERITUS_` environment variable."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import platformdirs
+from pydantic import BeforeValidator, Field, SecretStr, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+ENV_PREFIX = "EMERITUS_"
+MB = 1 << 20
+
+
+def split_names(text: str) -> list[str]:
+    return [name for part in text.split(",") if (name := part.strip())]
+
+
+_AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_Commas = BeforeValidator(lambda value: split_names(value) if isinstance(value, str) else value)
+Port = Annotated[int, Field(ge=0, le=65535)]
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+Key = Annotated[SecretStr, Field(min_length=1)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix=ENV_PREFIX, env_ignore_empty=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    repository: str | None = None
+    """A folder of models, one model's folder, file or archive, or a URL such as s3://bucket/models.
+    Without it, two embedded examples are served."""
+
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    http_port: Port = 8000
+    """The HTTP port; 0 takes a free one."""
+    grpc_port: Port = 8001
+    """The gRPC port; 0 takes a free one."""
+
+    load: str = "all"
+    """What to load at start: all, none, on-demand, or names joined by commas."""
+    strict: bool = False
+    """Exit with status 1 if a model asked for at start fails to load."""
+    watch: bool = False
+    """Follow changes in the repository."""
+    poll_s: Positive = 10
+    """How often --watch lists a repository in object storage."""
+    max_memory_mb: Positive | None = None
+    """A budget for loaded models; the least recently used is evicted."""
+    cache_dir: Path = Field(default_factory=lambda: platformdirs.user_cache_path("emeritus"))
+    """Where converted models are kept, by default in your cache folder. Safe to delete at any time."""
+    max_cache_mb: Positive = 20480
+    """The size of the cache folder, past which the least recently used entries are deleted."""
+    plugin: Annotated[list[str], NoDecode, _Commas] = []
+    """A Python module that registers layers. May be repeated."""
+
+    device: Annotated[str, _AnyCase] = "auto"
+    """auto, cpu, cuda, cuda:N, or several joined by commas."""
+    workers: Count | None = None
+    """Forwards that may run at once. By default, it follows the cores allowed."""
+    isolation: Annotated[Literal["thread", "process"], _AnyCase] = "thread"
+    """With process, forwards run in supervised child processes."""
+    ray: str | None = None
+    """A Ray cluster's address, or local: forwards run there."""
+
+    max_batch: Count = 32
+    """Rows in a batch. A larger request runs alone."""
+    max_queue: Count = 1024
+    """Waiting requests for each model."""
+    max_queue_mb: Positive = 256
+    """The inputs of waiting requests, for each model."""
+    max_request_mb: Positive = 64
+    """A request's size, after decompression."""
+    max_upload_mb: Positive = 4096
+    """An upload's size."""
+    max_sequences: Count = 10000
+    """Open sequences for each model."""
+    sequence_idle_s: Positive = 60
+    """When an idle sequence is forgotten."""
+    drain_s: Annotated[float, Field(ge=0)] = 25
+    """How long SIGTERM waits for accepted requests."""
+
+    api_key: Key | None = None
+    """The key that every request needs, health checks aside."""
+    admin_key: Key | None = None
+    """The key that loading, unloading, uploading and downloading need."""
+    tls_cert: Path | None = None
+    """A PEM certificate chain, for TLS on every listener."""
+    tls_key: Path | None = None
+    """Its PEM private key."""
+
+    mms_port: Port | None = None
+    """A port for Multi Model Server's and SageMaker's routes."""
+    mms_management_port: Port | None = None
+    """A port of their own for Multi Model Server's management routes."""
+    handler: Annotated[Literal["mms-vision", "mms-gluon", "sagemaker-mxnet"] | None, _AnyCase] = None
+    """The handler of archives that state none."""
+    mms_open: bool = False
+    """Let callers of the Multi Model Server ports in without a key, to manage too."""
+    sagemaker: bool = False
+    """Be a SageMaker container: its model folder, its port and address, and --mms-open."""
+
+    log_format: Annotated[Literal["text", "json"], _AnyCase] = "text"
+    """With json, each log line is one JSON object."""
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = "info"
+    """With debug, every request is logged."""
+
+    @model_validator(mode="after")
+    def _whole_pairs(self) -> Self:
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise ValueError("--tls-cert and --tls-key go together")
+        if self.mms_management_port is not None and self.mms_port is None and not self.sagemaker:
+            raise ValueError("--mms-management-port needs --mms-port")
+        return self
+
+    @property
+    def max_request_bytes(self) -> int:
+        return int(self.max_request_mb * MB)
+
+    @property
+    def max_upload_bytes(self) -> int:
+        return int(self.max_upload_mb * MB)

@@ -1,0 +1,48 @@
+"""What a transport hands to the core, and what it gets back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from model_store.errors import InputError
+from model_store.tensors import Array
+
+MAX_SEQUENCE_ID_CHARS = 128
+
+Answer: TypeAlias = dict[str, Array]
+"""Outputs by name, in the order asked for, or else the model's. Each is C-contiguous, and not to be written to."""
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A request's place in a sequence."""
+
+    sequence_id: str
+    start: bool = False
+    end: bool = False
+
+    @classmethod
+    def of(cls, sequence_id: int | str | None, start: bool = False, end: bool = False) -> "Step | None":
+        """Triton's rule: 0 and "" mean no sequence. The number 7 and the text "7" are the same one."""
+        if not sequence_id:
+            if start or end:
+                raise InputError('sequence_start and sequence_end need a sequence_id other than 0 or ""')
+            return None
+        text = str(sequence_id)
+        if len(text) > MAX_SEQUENCE_ID_CHARS:
+            raise InputError(f"sequence_id has {len(text)} characters; the limit is {MAX_SEQUENCE_ID_CHARS}")
+        return cls(text, start, end)
+
+
+@dataclass(slots=True)
+class Request:
+    inputs: Mapping[str, Array]
+    outputs: Sequence[str] | None = None
+    """The outputs wanted; None for all."""
+    deadline: float | None = None
+    """On the clock of `time.monotonic`."""
+    step: Step | None = None
+    id: str = ""
+    traceparent: str | None = None
+    gone: Callable[[], bool] | None = None
+    """Asked just before the forward, for a transport that cannot cancel the answer when its caller leaves."""
