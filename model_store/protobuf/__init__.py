@@ -1,0 +1,1 @@
+"""Protocol buffers without a schema, because forks of a framework disagree about theirs."""
