@@ -1,0 +1,115 @@
+"""From a builder's nodes to a `Network`: name the outputs, prune, and prove what can be proven."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from model_store.errors import ConfigError, FormatError
+from model_store.graph.batch_axis import batch_obstacle
+from model_store.graph.builder import Builder, spec_of
+from model_store.graph.network import Network
+from model_store.graph.shapes import IR_VERSION
+from model_store.graph.sizes import BATCH, Free, Size, Value, has_rank, same, sizes_of
+from model_store.tensors import FREE, Signature, StatePair, TensorSpec
+
+
+def finish(b: Builder, outputs: Mapping[str, Value], state: Sequence[tuple[str, str]] = ()) -> Network:
+    """`state` pairs inputs with the outputs that feed them in the next step, as `model.toml` does."""
+    if not outputs:
+        raise FormatError("the network has no outputs")
+    for pair in state:
+        for name, kind, names in zip(pair, ("input", "output"), (b.inputs, outputs), strict=True):
+            if name not in names:
+                raise ConfigError(f"state: the model has no {kind} {name!r}; its {kind}s are {', '.join(names)}")
+
+    specs = {name: _output(b, name, value) for name, value in outputs.items()}
+    pairs = [StatePair(_sized_by(b.specs[name], specs[output]), specs[output].name) for name, output in state]
+    for value, following in b.next_states.items():
+        assert value.name is not None
+        pairs.append(StatePair(spec_of(value.name, value), _output(b, f"{value.name}.next", following).name))
+
+    graph = b.graph
+    graph.opset_imports.update(b.opsets)
+    RemoveUnusedNodesPass()(ir.Model(graph, ir_version=IR_VERSION))
+    _publish_shapes(graph)
+    hidden_inputs, hidden_outputs = {name for name, _ in state}, {name for _, name in state}
+    shown = tuple(spec for name, spec in specs.items() if name not in hidden_outputs)
+    signature = Signature(
+        inputs=tuple(spec for name, spec in b.specs.items() if name not in hidden_inputs),
+        # A cell's only output is also its state.
+        outputs=shown or tuple(specs.values()),
+        states=tuple(pairs),
+        batch_obstacle=_fixed_rows(graph) or b.batch_constraint or batch_obstacle(graph),
+        row_bytes=_row_bytes(graph),
+        notes=tuple(b.notes),
+    )
+    required = {
+        name: tuple(b.required.get(size.expr, FREE) if isinstance(size, Free) else size for size in sizes_of(value))
+        for name, value in b.inputs.items()
+    }
+    return Network(graph, signature, tuple(b.layers), b.tensors, required)
+
+
+def _output(b: Builder, name: str, value: Value) -> TensorSpec:
+    if b.inputs.get(name) is not value:
+        # ONNX has one name for one tensor, where Caffe may overwrite an input.
+        name = f"{name}_output" if name in b.inputs else name
+        value = b.emit("Identity", [value], {}, [(value.dtype, value.meta["sizes"])])[0]
+        value.name = name
+    b.graph.outputs.append(value)
+    return spec_of(name, value, b.tensors[name].spec.layout if name in b.tensors else "NCHW")
+
+
+def _sized_by(state: TensorSpec, output: TensorSpec) -> TensorSpec:
+    """A state's width is often known only from the layer that computes it."""
+    if state.shape is None or output.shape is None or len(state.shape) != len(output.shape):
+        return state
+    return replace(state, shape=tuple(b if a == FREE else a for a, b in zip(state.shape, output.shape, strict=True)))
+
+
+def _publish_shapes(graph: ir.Graph) -> None:
+    names: dict[Any, str] = {BATCH.expr: "batch"}
+    for value in (*graph.inputs, *graph.outputs):
+        if has_rank(value):
+            value.shape = ir.Shape(
+                names.setdefault(size.expr, f"{value.name}_{axis}") if isinstance(size, Free) else size
+                for axis, size in enumerate(sizes_of(value))
+            )
+
+
+def _fixed_rows(graph: ir.Graph) -> str | None:
+    for value in graph.inputs:
+        if not sizes_of(value) or not same(sizes_of(value)[0], BATCH):
+            return f"axis 0 of input {value.name!r} is not a free batch axis"
+    return None if graph.inputs else "it has no inputs"
+
+
+@lru_cache(maxsize=1024)
+def _for_one_row(expr: Any) -> int:
+    size = expr.subs(BATCH.expr, 1)
+    return int(size) if size.is_Integer else 1
+
+
+def _row_bytes(graph: ir.Graph) -> int | None:
+    def is_open(size: Size) -> bool:
+        return isinstance(size, Free) and not same(size, BATCH)
+
+    if any(is_open(size) for value in graph.inputs for size in sizes_of(value)):
+        return None
+    batched = any(isinstance(size, Free) for value in graph.inputs for size in sizes_of(value))
+    largest = 0
+    for node in graph.all_nodes():
+        for value in node.outputs:
+            if value.dtype in (None, ir.DataType.STRING) or not has_rank(value):
+                continue
+            if batched and not any(isinstance(size, Free) for size in sizes_of(value)):
+                continue
+            count = 1
+            for size in sizes_of(value):
+                count *= _for_one_row(size.expr) if isinstance(size, Free) else size
+            largest = max(largest, int(count * value.dtype.itemsize))  # type: ignore[union-attr]
+    return largest
