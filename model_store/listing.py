@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from model_store.archives import ARCHIVE_SUFFIXES, is_archive, is_hidden
-from model_store.errors import FormatError, LimitError, ModelError
+from model_store.errors import FormatError, LimitError
 from model_store.formats import FORMATS, HEAD_BYTES, Format
 from model_store.impostors import describe_impostor
 
@@ -100,7 +100,10 @@ class Listing(ABC):
         if name not in self._kinds:
             # Notes and scripts often quote a network's text.
             quoting = name.lower().endswith(_PROSE_AND_CODE)
-            self._kinds[name] = Kind() if quoting else Kind.of(name, self.read(name, HEAD_BYTES))
+            try:
+                self._kinds[name] = Kind() if quoting else Kind.of(name, self.read(name, HEAD_BYTES))
+            except FormatError as error:
+                self._kinds[name] = Kind(impostor=str(error).removeprefix(f"{name} is "))
         return self._kinds[name]
 
 
@@ -175,23 +178,16 @@ class Folder(Listing):
                 raise FormatError(f"{name} is not a plain file")
             return path.open("rb")
         except OSError as error:
-            raise ModelError(f"{name} cannot be read: {error.strerror}") from None
+            raise FormatError(f"{name} is unreadable: {error.strerror}") from None
 
     def size(self, name: str) -> int:
         with self.open(name) as stream:
             return stream.seek(0, os.SEEK_END)
 
     def model_files(self) -> dict[str, Kind]:
-        """The files that are a model's, or are named as if they were. One that cannot be read is of no kind."""
-        kinds = {}
-        for name in self.names:
-            try:
-                kind = self.kind(name)
-            except ModelError:
-                kind = Kind()
-            if not is_side_file(name) and (kind.format or is_named_as_model(name)):
-                kinds[name] = kind
-        return kinds
+        """The files that are a model's, or are named as if they were."""
+        kinds = {name: self.kind(name) for name in self.names if not is_side_file(name)}
+        return {name: kind for name, kind in kinds.items() if kind.format or is_named_as_model(name)}
 
 
 def children(folder: Path) -> list[Path]:
