@@ -1,0 +1,186 @@
+"""Outputs recorded in the original framework, and how far ours are from them."""
+
+import io
+import math
+import re
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+import model_store
+from model_store.errors import FormatError, InputError, LimitError, ModelError
+from model_store.tensors import Array
+
+if TYPE_CHECKING:
+    from model_store.model import Model
+
+FILE_NAME = "reference.npz"
+TOLERANCE = 1e-4
+"""The error allowed, as a share of an output's largest value."""
+HALF_TOLERANCE = 1e-2
+"""The same, where either side computed with a 10-bit mantissa: fp16 or TF32."""
+MAX_REFERENCE_BYTES = 1 << 30
+
+_FLOOR = 1e-7
+_NDLIST_MAGIC = (0x112).to_bytes(8, "little")
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One output against its recording."""
+
+    name: str
+    shape: tuple[int, ...]
+    expected_shape: tuple[int, ...]
+    error: float
+    """The largest absolute difference; infinite when the shapes, or the places of NaN and infinity, differ."""
+    allowed: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.allowed
+
+    def __str__(self) -> str:
+        if self.shape != self.expected_shape:
+            return f"output {self.name!r} has shape {list(self.shape)}, expected {list(self.expected_shape)}"
+        return f"output {self.name!r} is off by {self.error:.3g}, allowed {self.allowed:.3g}"
+
+
+@dataclass(frozen=True)
+class Reference:
+    """One forward: arrays `in0`, `in1`, … and `out0`, `out1`, …, in the framework's order."""
+
+    origin: str
+    inputs: tuple[Array, ...]
+    outputs: tuple[Array, ...]
+
+    @classmethod
+    def parse(cls, data: bytes | memoryview, origin: str = FILE_NAME) -> Self:
+        """Read a `.npz`, `.nd` or `.t7` file, known by its content."""
+        saved: Any
+        if data[:2] == b"PK" or origin.lower().endswith(".npz"):
+            saved = _read_npz(data, origin)
+        else:
+            read = model_store.read_ndlist if data[:8] == _NDLIST_MAGIC else model_store.read_t7
+            try:
+                saved = read(bytes(data))
+            except FormatError as error:
+                raise FormatError(f"{origin}: {error}") from None
+        if not isinstance(saved, Mapping):
+            raise FormatError(f"{origin} holds no named arrays; expected in0, in1, … and out0, out1, …")
+        return cls(origin, _numbered(saved, "in", origin), _numbered(saved, "out", origin))
+
+    @classmethod
+    def beside(cls, model: "Model") -> Self | None:
+        """The `reference.npz` among a model's files."""
+        data = model.source.files.get(FILE_NAME)
+        return None if data is None else cls.parse(data)
+
+    def inputs_for(self, model: "Model") -> dict[str, Array]:
+        """The recorded inputs under the model's names, in its datatypes where that loses nothing of note."""
+        if len(self.inputs) != len(model.inputs):
+            raise ModelError(f"{self.origin} has {len(self.inputs)} inputs, but the model takes {len(model.inputs)}")
+        arrays = {}
+        for spec, array in zip(model.inputs, self.inputs, strict=True):
+            with np.errstate(all="ignore"):
+                cast = array.astype(spec.dtype, copy=False) if spec.datatype else array
+            arrays[spec.name] = cast if cast.dtype.kind == "f" or np.array_equal(cast, array) else array
+        return arrays
+
+    def compare(self, outputs: Mapping[str, Array], tolerance: float = TOLERANCE) -> list[Difference]:
+        if len(outputs) != len(self.outputs):
+            raise ModelError(
+                f"{self.origin} has {len(self.outputs)} outputs, but the model gives {len(outputs)}: {list(outputs)}"
+            )
+        return [_difference(*pair, want, tolerance) for pair, want in zip(outputs.items(), self.outputs, strict=True)]
+
+    def check(self, model: "Model", outputs: Mapping[str, Array]) -> None:
+        """Raise `ModelError` unless `outputs`, the model's for `inputs_for(model)`, are the recorded ones."""
+        shapes = [outputs[spec.name].shape for spec in model.outputs]
+        if model.config.outputs and shapes != [array.shape for array in self.outputs]:
+            return  # `outputs` picks other tensors than were recorded.
+        exact = model.program is None or model.program.precision == "exact"
+        ordered = {spec.name: outputs[spec.name] for spec in model.outputs}
+        differences = self.compare(ordered, TOLERANCE if exact else HALF_TOLERANCE)
+        if failed := [str(difference) for difference in differences if not difference.passed]:
+            advice = "; if it was recorded for other `outputs`, record it again" if model.config.outputs else ""
+            raise ModelError(f"the model differs from its {self.origin}: {'; '.join(failed)}{advice}")
+
+
+def check_reference(model: "Model") -> None:
+    """Raise `ModelError` if a `reference.npz` lies beside the model's files and the model differs from it."""
+    reference = Reference.beside(model)
+    if reference is not None:
+        try:
+            outputs = model.predict(reference.inputs_for(model))
+        except InputError as error:
+            raise ModelError(f"the model does not take the inputs of its {reference.origin}: {error}") from None
+        reference.check(model, outputs)
+
+
+def _difference(name: str, got: Array, want: Array, tolerance: float) -> Difference:
+    if np.float16 in (got.dtype, want.dtype):
+        tolerance = max(tolerance, HALF_TOLERANCE)
+    ours, theirs = got.astype(np.float64), want.astype(np.float64)
+    finite = np.isfinite(theirs)
+    allowed = tolerance * float(np.abs(theirs[finite]).max(initial=0)) + _FLOOR
+    error = math.inf
+    if got.shape == want.shape and np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
+        error = float(np.abs(ours[finite] - theirs[finite]).max(initial=0))
+    return Difference(name, got.shape, want.shape, math.inf if math.isnan(error) else error, allowed)
+
+
+def _numbered(saved: Mapping[Any, Any], prefix: str, origin: str) -> tuple[Array, ...]:
+    count = sum(bool(re.fullmatch(rf"{prefix}\d+", str(key))) for key in saved)
+    arrays = []
+    for name in (f"{prefix}{index}" for index in range(max(count, 1))):
+        if name not in saved:
+            raise FormatError(f"{origin} has no array {name!r}, only {list(saved)[:20]}; expected in0, … and out0, …")
+        value = saved[name]
+        if not isinstance(value, np.ndarray | int | float) or np.asarray(value).dtype.kind not in "biuf":
+            raise FormatError(f"{origin}: {name!r} is not an array of numbers")
+        arrays.append(np.asarray(value))
+    _check_size(sum(array.nbytes for array in arrays), origin)
+    return tuple(arrays)
+
+
+def _check_size(nbytes: int, origin: str) -> None:
+    if nbytes > MAX_REFERENCE_BYTES:
+        raise LimitError(f"{origin} holds {nbytes} bytes of arrays; the limit is {MAX_REFERENCE_BYTES}")
+
+
+def _read_npz(data: bytes | memoryview, origin: str) -> dict[str, Array]:
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            _check_size(sum(entry.file_size for entry in archive.infolist()), origin)
+            names = [name for name in archive.namelist() if name.endswith(".npy")]
+            return {name.removesuffix(".npy"): _read_npy(archive, name) for name in names}
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        tokenize.TokenError,
+        EOFError,
+        OSError,
+        OverflowError,
+        RuntimeError,
+        SyntaxError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise FormatError(f"{origin} is not a readable .npz file: {error}") from None
+
+
+def _read_npy(archive: zipfile.ZipFile, name: str) -> Array:
+    # np.load would allocate whatever the header claims.
+    with archive.open(name) as file:
+        first_version = np.lib.format.read_magic(file) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
+        shape, fortran_order, dtype = read_header(file)
+        if dtype.hasobject:
+            raise ValueError(f"{name} holds pickled objects; save plain arrays of numbers")
+        return np.frombuffer(file.read(), dtype).reshape(shape, order="F" if fortran_order else "C")

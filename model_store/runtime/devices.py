@@ -1,0 +1,106 @@
+"""Which devices can be used, and how many cores."""
+
+import contextlib
+import ctypes
+import io
+import math
+import os
+import re
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from model_store.errors import DeviceError
+from model_store.runtime.engine import CUDA, FAILURES, new_options, open_session, ort
+
+# y = Relu(x) as serialised ONNX, since a warm start does not import onnx.
+_PROBE = bytes.fromhex(
+    "080a3a330a0c0a0178120179220452656c751201675a0f0a0178120a0a08080112040a"
+    "020801620f0a0179120a0a08080112040a02080142040a001016"
+)
+
+
+def resolve_devices(wanted: str = "auto") -> list[str]:
+    """The devices, each `cpu` or `cuda:N`, that `auto`, `cpu`, `cuda`, `cuda:N` or several of them stand for."""
+    if wanted.strip().lower() == "auto":
+        return [f"cuda:{index}" for index in range(_gpu_count()) if _cuda_obstacle(index) is None] or ["cpu"]
+    devices = parse_devices(wanted)
+    for device in devices:
+        if device != "cpu" and (obstacle := _cuda_obstacle(int(device.removeprefix("cuda:")))):
+            raise DeviceError(f"device {device!r} cannot be used: {obstacle}")
+    return devices
+
+
+def parse_devices(wanted: str) -> list[str]:
+    """Like `resolve_devices`, without asking whether this machine has them."""
+    devices = []
+    for name in wanted.split(","):
+        match = re.fullmatch(r"(cpu)|cuda(?::([0-9]{1,4}))?", name.strip().lower())
+        if match is None:
+            raise DeviceError(f"unknown device {name!r}; expected auto, cpu, cuda, cuda:N, or several joined by commas")
+        devices.append(match[1] or f"cuda:{int(match[2] or 0)}")
+    devices = list(dict.fromkeys(devices))
+    if "cpu" in devices and len(devices) > 1:
+        raise DeviceError(f"{wanted!r} mixes the CPU with GPUs; name one kind, and the other in a model's model.toml")
+    return devices
+
+
+@cache
+def _gpu_count() -> int:
+    # Asked of the driver, since onnxruntime loads hundreds of megabytes of libraries before it finds no GPU.
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int()
+    return count.value if driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 else 0
+
+
+@cache
+def _cuda_obstacle(index: int) -> str | None:
+    if CUDA not in ort.get_available_providers():
+        return "this build of onnxruntime has no CUDA; install onnxruntime-gpu in its place"
+    if index >= _gpu_count():
+        return f"the NVIDIA driver reports {_gpu_count()} GPUs" if _gpu_count() else "no NVIDIA GPU or driver was found"
+    with contextlib.redirect_stdout(io.StringIO()):
+        ort.preload_dlls()
+    try:
+        session = open_session(_PROBE, new_options(None, 1, {}), [(CUDA, {"device_id": index})])
+    except FAILURES as error:
+        return str(error)
+    if CUDA not in session.get_providers():
+        return "the CUDA and cuDNN libraries did not load; install emeritus[cuda]"
+    return None
+
+
+def cpu_cores(root: Path = Path("/")) -> int:
+    """The cores that this process may keep busy: those it may run on, within its container's quota."""
+    logical = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
+    # Two threads of one core share its vector units.
+    cores = min(allowed, psutil.cpu_count(logical=False) or logical)
+    return max(1, min([cores, *map(math.ceil, _cpu_quotas(root))]))
+
+
+def _cpu_quotas(root: Path) -> list[float]:
+    """The quota of our control group and of each above it, in either version of cgroups."""
+    quotas = []
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(name.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / controllers / level for level in (group, *group.parents)):
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            numbers = " ".join(_read(folder / file) for file in files).split()
+            if len(numbers) == 2 and numbers[0].isdigit():
+                quotas.append(int(numbers[0]) / int(numbers[1]))
+    return quotas
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,72 @@
+"""onnxruntime itself, set up to be quiet and exact."""
+
+import os
+import platform
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from model_store.program import WEIGHTS_NAME
+
+# Read once, while the library loads.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import onnxruntime as ort
+
+__all__ = ["CPU", "CUDA", "FAILURES", "fingerprint", "new_options", "open_session", "ort"]
+
+ort.disable_telemetry_events()
+
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+
+FAILURES: tuple[type[Exception], ...] = (
+    RuntimeError,
+    MemoryError,
+    *(kind for kind in vars(ort.capi._pybind_state).values() if isinstance(kind, type) and issubclass(kind, Exception)),
+)
+"""What onnxruntime raises. Its own exceptions share no base class."""
+
+_INEXACT_REWRITES = (
+    "Pad_Fusion",  # Folds a Pad of zeros into MaxPool, which pads with -inf.
+    "DoubleQDQPairsRemover",  # Rounds once where the model rounds twice.
+    "WeightBiasQuantization",  # Quantises float weights that sit between quantised tensors.
+)
+_EXACT_SETTINGS = {
+    "session.x64quantprecision": "1",  # Without VNNI, the fast 8-bit kernels saturate.
+    "session.qdq_matmulnbits_accuracy_level": "1",  # By default, activations are rounded to 8 bits too.
+}
+_ONLY_FATAL = 4
+
+
+@cache
+def fingerprint() -> str:
+    """All that an optimised graph depends on, besides the model."""
+    features = np.show_config(mode="dicts")["SIMD Extensions"]
+    return " ".join([ort.__version__, platform.machine(), *features.get("baseline", ()), *features.get("found", ())])
+
+
+def new_options(weights: memoryview | None, threads: int, settings: dict[str, str]) -> Any:
+    """Options for a session that reads `weights` in place. The caller keeps them alive."""
+    options = ort.SessionOptions()
+    options.log_severity_level = _ONLY_FATAL  # Every failure is raised too.
+    options.intra_op_num_threads = threads
+    for key, value in (_EXACT_SETTINGS | settings).items():
+        options.add_session_config_entry(key, value)
+    if weights is not None:
+        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+        options.add_external_initializers_from_files_in_memory([WEIGHTS_NAME], [weights], [weights.nbytes])
+    return options
+
+
+def open_session(graph: bytes, options: Any, providers: Sequence[Any] = (CPU,)) -> Any:
+    return ort.InferenceSession(
+        graph,
+        options,
+        providers=providers,
+        enable_fallback=False,
+        read_config_from_model=False,
+        disabled_optimizers=_INEXACT_REWRITES,
+    )

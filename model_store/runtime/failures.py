@@ -1,0 +1,42 @@
+"""onnxruntime's failures, as typed errors."""
+
+import re
+
+from model_store.errors import DeviceError, EmeritusError, InputError, UnsupportedError
+
+_CHECK = re.compile(r"Name:'check: (.*?) #\d+", re.DOTALL)
+_NODE = re.compile(r"while running (\w+) node\. Name:'(.*?)' Status Message: ", re.DOTALL)
+_NO_MEMORY = re.compile(r"Failed to allocate memory|bad_alloc|out of memory|ALLOC_FAILED|Available memory of \d+")
+_GPU_FAULT = re.compile(r"\b(CUDA|CUDNN|CUBLAS|CUDNN_FE) (failure|error)")
+_STATUS = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
+_SOURCE_PLACE = re.compile(r"\S+\.(?:cc|h|cu):\d+ (?:[^(]*\(.*?\)(?: const)?(?: \[with .*?\])? )?(?:.*? was false\. )?")
+
+
+def forward_error(error: Exception, device: str) -> EmeritusError:
+    """A graph that opened fails only for its inputs or for its device."""
+    text = str(error)
+    if fault := _device_error(error, device, "send fewer or smaller rows, or lower --max-batch"):
+        return fault
+    if check := _CHECK.search(text):
+        return InputError(check[1])
+    if nodes := list(_NODE.finditer(text)):
+        node = nodes[-1]  # A loop's node comes before the one in its body.
+        return InputError(f"the input does not fit {node[2] or node[1]!r} ({node[1]}): {_plain(text[node.end() :])}")
+    return InputError(f"the input does not fit the model: {_plain(text)}")
+
+
+def opening_error(error: Exception, device: str) -> EmeritusError:
+    fault = _device_error(error, device, "unload other models")
+    return fault or UnsupportedError(f"onnxruntime cannot run this model on {device}: {_plain(str(error))}")
+
+
+def _device_error(error: Exception, device: str, cure: str) -> DeviceError | None:
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+        return DeviceError(f"{device} ran out of memory; {cure}")
+    if _GPU_FAULT.search(str(error)):
+        return DeviceError(f"{device} failed: {_STATUS.sub('', str(error))}")
+    return None
+
+
+def _plain(text: str) -> str:
+    return " ".join(_SOURCE_PLACE.sub("", _STATUS.sub("", text)).split())

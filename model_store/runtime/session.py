@@ -1,0 +1,89 @@
+"""A program, opened on one device."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from model_store.errors import DeviceError
+from model_store.program import Program
+from model_store.runtime.devices import cpu_cores, resolve_devices
+from model_store.runtime.engine import CPU, CUDA, FAILURES, new_options, open_session, ort
+from model_store.runtime.failures import forward_error, opening_error
+from model_store.tensors import Array
+
+MAX_PREPACKED_BYTES = 64 << 20
+"""Repacking speeds matrix products up, but each session then holds its own copy of those weights."""
+
+
+class Session:
+    """Any number of threads may run it at once. It keeps the program's bytes alive, but not the program."""
+
+    def __init__(self, program: Program, device: str = "cpu", threads: int | None = None) -> None:
+        self.device = resolve_devices(device)[0]
+        self._weights = program.data
+        self._on_gpu = self.device != "cpu"
+        self._bucketed = self._on_gpu and program.signature.batchable
+        self._session = self._open(program, threads or (1 if self._on_gpu else cpu_cores()))
+        self._outputs = [output.name for output in self._session.get_outputs()]
+
+    def _open(self, program: Program, threads: int) -> Any:
+        settings = {
+            "session.disable_prepacking": str(int(program.nbytes > MAX_PREPACKED_BYTES)),
+            "session.intra_op.allow_spinning": "0",
+        }
+        options = new_options(self._weights, threads, settings)
+        if program.optimised:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        providers = [(CUDA, _cuda_options(self.device, program)), CPU] if self._on_gpu else [CPU]
+        try:
+            session = open_session(bytes(program.graph), options, providers)
+        except FAILURES as error:
+            raise opening_error(error, self.device) from None
+        if self._on_gpu and CUDA not in session.get_providers():
+            raise DeviceError(f"device {self.device!r} cannot be used: onnxruntime could not start CUDA")
+        return session
+
+    def run(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        try:
+            outputs = self._run_on_gpu(arrays) if self._on_gpu else self._session.run(self._outputs, arrays)
+        except (*FAILURES, ValueError) as error:
+            raise forward_error(error, self.device) from None
+        return dict(zip(self._outputs, outputs, strict=True))
+
+    def _run_on_gpu(self, arrays: Mapping[str, Array]) -> list[Array]:
+        if not self._bucketed:
+            return self._run_bound(arrays)
+        rows = len(next(iter(arrays.values())))
+        return [output[:rows] for output in self._run_bound({name: pad_rows(array) for name, array in arrays.items()})]
+
+    def _run_bound(self, arrays: Mapping[str, Array]) -> list[Array]:
+        # Copies to and from the device are apart from the run, so one worker's overlap another's compute.
+        if any(array.dtype == object for array in arrays.values()):
+            return list(self._session.run(self._outputs, arrays))  # Strings cannot be bound.
+        binding = self._session.io_binding()
+        contiguous = {name: np.require(array, requirements="C") for name, array in arrays.items()}
+        for name, array in contiguous.items():
+            binding.bind_cpu_input(name, array)
+        for name in self._outputs:
+            binding.bind_output(name, "cuda", int(self.device.removeprefix("cuda:")))
+        self._session.run_with_iobinding(binding)
+        return list(binding.copy_outputs_to_cpu())
+
+
+def _cuda_options(device: str, program: Program) -> dict[str, str]:
+    return {
+        "device_id": device.removeprefix("cuda:"),
+        "use_tf32": str(int(program.precision != "exact")),
+        # Doubling the arena would take memory that other models need.
+        "arena_extend_strategy": "kSameAsRequested",
+    }
+
+
+def pad_rows(array: Array) -> Array:
+    """Round the batch up to one of a few sizes, since cuDNN searches for algorithms again at each new one."""
+    rows = len(array)
+    step = min(1 << (rows - 1).bit_length(), 32)
+    missing = -rows % step
+    # A copy of a real row passes every check that the row does; zeros might not.
+    return np.concatenate([array, np.repeat(array[-1:], missing, axis=0)]) if missing else array
