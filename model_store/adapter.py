@@ -15,7 +15,13 @@ class Adapter(ABC):
     """
 
     inputs: Sequence[TensorSpec]
-    """The inputs as the files state them, in the framework's order. Axes that callers could resize are free."""
+    """The inputs as the files state them, in the framework's order. Axes that callers could resize are free.
+
+    A size that the files give for a free axis stays in the shape, marked as `pinned`: pictures are resized to it.
+    """
+
+    states: Sequence[tuple[str, str]] = ()
+    """Inputs that an output feeds in the next step, where the files say so."""
 
     names_inputs = True
     """False when the files do not say how many inputs there are, so that `inputs` is only a guess."""

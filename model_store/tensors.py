@@ -27,6 +27,11 @@ def datatype_of(dtype: DTypeLike) -> str:
     return DATATYPES[np.dtype(dtype)]
 
 
+def numbered_names(stem: str, count: int) -> list[str]:
+    """The names of inputs or outputs that the files do not name."""
+    return [stem] if count == 1 else [f"{stem}{index}" for index in range(count)]
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     """One input or output."""
@@ -39,7 +44,7 @@ class TensorSpec:
     layout: Literal["NCHW", "NHWC"] = "NCHW"
     """Where a picture's channels go."""
     pinned: tuple[int, ...] = ()
-    """Free axes that carry one request's size in `shape`."""
+    """Free axes that carry a size in `shape`: one request's, or the one that the files suggest."""
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -58,6 +63,13 @@ class TensorSpec:
         """This spec with the sizes of `shape`, still remembering which axes are free."""
         pinned = tuple(axis for axis, size in enumerate(shape) if size != FREE and self.is_free(axis))
         return replace(self, shape=tuple(shape), pinned=pinned)
+
+    def unpin(self, only: int | None = None) -> "TensorSpec":
+        """This spec with its free axes, or `only` one, free of their sizes again."""
+        if self.shape is None:
+            return self
+        freed = [axis for axis in self.pinned if only in (None, axis)]
+        return self.pin([FREE if axis in freed else size for axis, size in enumerate(self.shape)])
 
 
 @dataclass(frozen=True)

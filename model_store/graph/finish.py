@@ -14,7 +14,7 @@ from model_store.graph.builder import Builder, spec_of
 from model_store.graph.network import Network
 from model_store.graph.shapes import IR_VERSION
 from model_store.graph.sizes import BATCH, Free, Size, Value, has_rank, same, sizes_of
-from model_store.tensors import FREE, Signature, StatePair, TensorSpec
+from model_store.tensors import FREE, Shape, Signature, StatePair, TensorSpec
 
 
 def finish(b: Builder, outputs: Mapping[str, Value], state: Sequence[tuple[str, str]] = ()) -> Network:
@@ -47,11 +47,14 @@ def finish(b: Builder, outputs: Mapping[str, Value], state: Sequence[tuple[str, 
         row_bytes=_row_bytes(graph),
         notes=tuple(b.notes),
     )
-    required = {
+    return Network(graph, signature, tuple(b.layers), b.tensors, required_shapes(b))
+
+
+def required_shapes(b: Builder) -> dict[str, Shape]:
+    return {
         name: tuple(b.required.get(size.expr, FREE) if isinstance(size, Free) else size for size in sizes_of(value))
         for name, value in b.inputs.items()
     }
-    return Network(graph, signature, tuple(b.layers), b.tensors, required)
 
 
 def _output(b: Builder, name: str, value: Value) -> TensorSpec:

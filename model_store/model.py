@@ -1,0 +1,211 @@
+"""A loaded model: the library's front door."""
+
+import json
+import operator
+import os
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from model_store import checks, runtime
+from model_store.cache import Cache
+from model_store.errors import ConfigError, InputError
+from model_store.labels import best_classes, read_labels
+from model_store.pictures import Pictures
+from model_store.program import Program
+from model_store.programs import Programs
+from model_store.reference import check_reference
+from model_store.sequences import Sequence as StepSequence
+from model_store.source import Source, SourceLike, open_source
+from model_store.tensors import FREE, Array, Shape, TensorSpec
+
+if TYPE_CHECKING:
+    from model_store.adapter import Adapter
+    from model_store.graph.network import Network
+
+
+def load(
+    source: SourceLike, *, device: str | None = None, cache_dir: str | os.PathLike[str] | None = None, **config: Any
+) -> "Model":
+    """Load a folder, an archive, one of a model's files, an embedded example, or `{file name: bytes}`.
+
+    Further keywords mirror `model.toml`, and take the place of its keys.
+    """
+    opened = open_source(source, **config)
+    model = Model(opened, runtime.resolve_devices(device or opened.config.device or "auto")[0], Cache(cache_dir))
+    check_reference(model)
+    return model
+
+
+class Model:
+    """Any number of threads may use it at once."""
+
+    def __init__(self, source: Source, device: str = "cpu", cache: Cache | None = None) -> None:
+        """Converts, or reads the cache. No session is opened before the first `predict`."""
+        self.source = source
+        self.config = source.config
+        self.format = source.format
+        self.device = device
+        self._programs = Programs(source, device, cache or Cache())
+        self._survey = survey = self._programs.survey
+        self._sessions: weakref.WeakKeyDictionary[Program, runtime.Session] = weakref.WeakKeyDictionary()
+        self._session_lock = threading.Lock()
+        typed = (item.name or spec.name for item, spec in zip(self.config.inputs, survey.declared) if item.datatype)  # noqa: B905
+        self._strict = frozenset(typed)
+
+        self.inputs = survey.inputs
+        self.outputs = survey.outputs
+        self.usual_shapes: Mapping[str, Shape] = survey.usual_shapes
+        """The inputs' sizes as far as the files suggest them or the weights force them."""
+        self.stateful = survey.stateful
+        self.program = self._programs.general
+        """The program for every shape of `inputs`, if there is one."""
+        example = survey.example
+        self.batch_obstacle = example.signature.batch_obstacle if example else "its input shapes are not known yet"
+        self.batchable = self.batch_obstacle is None
+        self.notes = example.signature.notes if example else ()
+        self.labels = read_labels(source)
+        self.pictures = Pictures(source, self.inputs, self.usual_shapes)
+
+    def __repr__(self) -> str:
+        return f"<Model {self.source.name!r}: {self.format.title} on {self.device}>"
+
+    @property
+    def nbytes(self) -> int:
+        return self._programs.nbytes
+
+    @property
+    def adapter(self) -> "Adapter":
+        return self._programs.converter.adapter
+
+    @cached_property
+    def network(self) -> "Network":
+        """With free axes where the layers allow, and otherwise with sizes that fit."""
+        if self._survey.example is None:
+            raise self._needs_shapes("its input shapes cannot be worked out")
+        return self._programs.network(self._survey.example.recipe)
+
+    def network_for(self, shapes: Mapping[str, Sequence[int]]) -> "Network":
+        """The network for inputs of just these shapes."""
+        return self._programs.network(self._programs.measure(self._checked_shapes(shapes)).recipe)
+
+    def predict(self, inputs: Mapping[str, ArrayLike] | ArrayLike) -> dict[str, Array]:
+        """One forward. A model with one input also takes it bare. A stateful model starts afresh."""
+        return self.step(inputs, None)[0]
+
+    def sequence(self) -> StepSequence:
+        """Steps that carry recurrent state from one to the next."""
+        if not self.stateful:
+            raise ConfigError("the model keeps no state; load it with stateful=True, or name its `state` pairs")
+        return StepSequence(self.step)
+
+    def step(
+        self, inputs: Mapping[str, ArrayLike] | ArrayLike, state: Mapping[str, Array] | None
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        """The outputs and the next state. None is the state at the start."""
+        named = inputs if isinstance(inputs, Mapping) else {self.inputs[0].name if self.inputs else "input": inputs}
+        arrays = self.check({name: _as_array(name, value) for name, value in named.items()}, lenient=True)
+        program = self.program_for(arrays)
+        start = self.initial_state(arrays)
+        if state is not None and any(state[name].shape != zeros.shape for name, zeros in start.items()):
+            raise InputError("this step has another batch size than the steps before it; start a new sequence")
+        with self._session_lock:
+            if program not in self._sessions:
+                self._sessions[program] = runtime.Session(program, self.device)
+            session = self._sessions[program]
+        results = session.run({**arrays, **(start if state is None else state)})
+        outputs = {spec.name: results[spec.name] for spec in program.signature.outputs}
+        return outputs, {pair.input.name: results[pair.output] for pair in program.signature.states}
+
+    def output_shapes(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
+        """Without running the model. -1 stands where a size depends on the values."""
+        outputs = self._programs.measure(self._checked_shapes(shapes)).signature.outputs
+        return {spec.name: (FREE,) if spec.shape is None else spec.shape for spec in outputs}
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write an ONNX file that plain onnxruntime runs, with free axes kept."""
+        from model_store.graph.export import save
+
+        example = self._survey.example
+        if example is None:
+            raise self._needs_shapes("its input shapes cannot be worked out")
+        exported = {spec.name: spec.shape for spec in example.signature.inputs}
+        if self._survey.general is None and any(self.usual_shapes[name] != shape for name, shape in exported.items()):
+            raise self._needs_shapes("a layer needs the size of an axis that is free")
+        save(self._programs.network(example.recipe).to_model(), Path(path))
+
+    def predictions(self, outputs: Mapping[str, Array], top: int = 5) -> list[list[dict[str, Any]]]:
+        """For each row of the first output, its best classes."""
+        return best_classes(next(iter(outputs.values())), self.labels or (), top, self.pictures.softmax)
+
+    def encode_picture(self, input_name: str, data: bytes) -> Array:
+        """An encoded picture as a batch of one, prepared as `[inputs.image]` says."""
+        return self.pictures.encode(input_name, data)
+
+    def render_picture(self, array: Array) -> bytes:
+        """An output as a PNG file, as `[output_image]` says."""
+        return self.pictures.render(array)
+
+    # For a server, which runs programs itself
+
+    def check(self, arrays: Mapping[str, Array], *, lenient: bool = False) -> dict[str, Array]:
+        """The arrays in the model's order and datatypes. Unless `lenient`, a datatype in `model.toml` is a rule."""
+        checked = {}
+        for spec in checks.specs_for(self._survey, arrays):
+            array = arrays[spec.name]
+            if array.dtype != spec.dtype:
+                array = checks.cast(spec, array, strict=not lenient and spec.name in self._strict)
+            checks.check_shape(spec, array.shape)
+            checked[spec.name] = array
+        return checked
+
+    def known_program(self, checked: Mapping[str, Array]) -> Program | None:
+        """`program_for`, if that would be quick."""
+        return self._programs.known(tuple([array.shape for array in checked.values()]))
+
+    def program_for(self, checked: Mapping[str, Array]) -> Program:
+        """Shapes not seen before are checked against every layer, and may be converted for."""
+        program = self._programs.program({name: array.shape for name, array in checked.items()})
+        self.outputs = self.outputs or tuple(replace(spec, shape=None) for spec in program.signature.outputs)
+        return program
+
+    def initial_state(self, checked: Mapping[str, Array]) -> dict[str, Array]:
+        if not self.stateful:
+            return {}
+        plan = self._programs.plan({name: array.shape for name, array in checked.items()})
+        rows = next(iter(checked.values())).shape[:1] if plan.batchable else ()
+        return {spec.name: np.zeros(rows + (spec.shape or ())[len(rows) :], spec.dtype) for spec in plan.states}
+
+    def _checked_shapes(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
+        checked = {}
+        for spec in checks.specs_for(self._survey, shapes):
+            try:
+                checked[spec.name] = shape = tuple(map(operator.index, shapes[spec.name]))
+            except TypeError:
+                raise InputError(
+                    f"input {spec.name!r}: got {shapes[spec.name]!r:.100}, expected a list of sizes"
+                ) from None
+            checks.check_shape(spec, shape)
+        return checked
+
+    def _needs_shapes(self, reason: str) -> ConfigError:
+        def lines(spec: TensorSpec) -> str:
+            shape = list(self.usual_shapes.get(spec.name, (FREE, 3, 224, 224)))
+            return f"[[inputs]]\nname = {json.dumps(spec.name)}\nshape = {shape}"
+
+        tables = "\n".join(map(lines, self.inputs))
+        return ConfigError(f"{reason}; add these lines to model.toml, with the real sizes:\n{tables}")
+
+
+def _as_array(name: str, value: ArrayLike) -> Array:
+    try:
+        return np.asarray(value)
+    except ValueError:
+        raise InputError(f"input {name!r} is ragged; expected rows of equal length") from None

@@ -1,0 +1,52 @@
+"""What conversion finds out about a model, in forms that the cache can keep for a warm start."""
+
+from pydantic import BaseModel, ConfigDict
+
+from model_store.tensors import Signature, TensorSpec
+
+
+class _Fact(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Recipe(_Fact):
+    """The inputs of one lowering, explicit state included."""
+
+    inputs: tuple[TensorSpec, ...]
+    shared_rows: bool = False
+    """Every free axis 0 is the same batch axis."""
+
+
+class Lowered(_Fact):
+    recipe: Recipe
+    signature: Signature
+
+
+class Survey(_Fact):
+    """What is known of a model before any request."""
+
+    declared: tuple[TensorSpec, ...]
+    """What callers must send, from `model.toml` and the files. State is left out, here and below."""
+    any_inputs: bool
+    """Nothing says how many inputs there are."""
+    inputs: tuple[TensorSpec, ...]
+    """`declared`, with the ranks that were found to fit."""
+    outputs: tuple[TensorSpec, ...]
+    usual_shapes: dict[str, tuple[int, ...]]
+    """The inputs' sizes as far as the files suggest them or the weights force them."""
+    general: Lowered | None
+    """The lowering that takes every shape of `inputs`, if one does."""
+    example: Lowered | None
+    """`general`, or else a lowering for sizes that happen to fit."""
+    state_inputs: tuple[TensorSpec, ...] = ()
+    stateful: bool
+
+
+class Plan(_Fact):
+    """How to run requests of one shape."""
+
+    recipe: Recipe
+    batchable: bool
+    states: tuple[TensorSpec, ...]
+    row_bytes: int
+    """The largest tensor computed: for each row if `batchable`, and otherwise in all."""
