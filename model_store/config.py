@@ -43,6 +43,10 @@ class PixelConfig(_Table):
     mean: Statistic = 0.0
     std: Statistic = 1.0
 
+    @property
+    def channel_count(self) -> int:
+        return 1 if self.channels == "gray" else 3
+
 
 class ImageConfig(PixelConfig):
     resize: Annotated[Literal["stretch", "crop", "none"], _AnyCase] = "stretch"
@@ -84,6 +88,15 @@ class ModelConfig(_Table):
     device: Annotated[str, _AnyCase] | None = None
     inputs: tuple[InputConfig, ...] = ()
     output_image: PixelConfig | None = None
+
+    @property
+    def applies_softmax(self) -> bool:
+        return self.softmax if "softmax" in self.model_fields_set else self.handler == "mms-gluon"
+
+    def input_named(self, name: str, position: int) -> InputConfig:
+        """An input's table, which goes by its position if it has no name."""
+        tables = (item for at, item in enumerate(self.inputs) if (item.name == name if item.name else at == position))
+        return next(tables, InputConfig())
 
     @classmethod
     def parse(cls, toml: bytes = b"", origin: str = "model.toml", /, **overrides: Any) -> Self:

@@ -57,8 +57,9 @@ class Model:
         self._survey = survey = self._programs.survey
         self._sessions: weakref.WeakKeyDictionary[Program, runtime.Session] = weakref.WeakKeyDictionary()
         self._session_lock = threading.Lock()
-        typed = (item.name or spec.name for item, spec in zip(self.config.inputs, survey.declared) if item.datatype)  # noqa: B905
-        self._strict = frozenset(typed)
+        self._strict = {
+            spec.name for at, spec in enumerate(survey.declared) if self.config.input_named(spec.name, at).datatype
+        }
 
         self.inputs = survey.inputs
         self.outputs = survey.outputs
@@ -143,7 +144,7 @@ class Model:
 
     def predictions(self, outputs: Mapping[str, Array], top: int = 5) -> list[list[dict[str, Any]]]:
         """For each row of the first output, its best classes."""
-        return best_classes(next(iter(outputs.values())), self.labels or (), top, self.pictures.softmax)
+        return best_classes(next(iter(outputs.values())), self.labels or (), top, self.config.applies_softmax)
 
     def encode_picture(self, input_name: str, data: bytes) -> Array:
         """An encoded picture as a batch of one, prepared as `[inputs.image]` says."""
