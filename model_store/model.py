@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from model_store import checks, runtime
 from model_store.cache import Cache
 from model_store.errors import ConfigError, InputError
-from model_store.labels import best_classes, read_labels
+from model_store.labels import best_classes, labels_for
 from model_store.pictures import Pictures
 from model_store.program import Program
 from model_store.programs import Programs
@@ -72,7 +72,8 @@ class Model:
         self.batch_obstacle = example.signature.batch_obstacle if example else "its input shapes are not known yet"
         self.batchable = self.batch_obstacle is None
         self.notes = example.signature.notes if example else ()
-        self.labels = read_labels(source)
+        self.labels, remarks = labels_for(source, self.outputs)
+        self.notes += remarks
         self.pictures = Pictures(source, self.inputs, self.usual_shapes)
 
     def __repr__(self) -> str:
@@ -143,8 +144,8 @@ class Model:
         save(self._programs.network(example.recipe).to_model(), Path(path))
 
     def predictions(self, outputs: Mapping[str, Array], top: int = 5) -> list[list[dict[str, Any]]]:
-        """For each row of the first output, its best classes."""
-        return best_classes(next(iter(outputs.values())), self.labels or (), top, self.config.applies_softmax)
+        """For each row, the best classes of the first output that has a score for each label. Empty if none has."""
+        return best_classes(outputs.values(), self.labels or (), top, self.config.applies_softmax)
 
     def encode_picture(self, input_name: str, data: bytes) -> Array:
         """An encoded picture as a batch of one, prepared as `[inputs.image]` says."""

@@ -66,9 +66,9 @@ class Programs:
 
         self.survey = self._fact(Survey, "", lambda: self.converter.survey())
         general = self.survey.general
-        self._general_key = general and general.recipe.model_dump_json()
-        self.general = general and self._convert(general.recipe)
-        self._general_plan = general and _plan_of(general)
+        self._general_key = general.recipe.model_dump_json() if general else None
+        self.general = self._convert(general.recipe) if general else None
+        self._general_plan = _plan_of(general) if general else None
 
     @cached_property
     def converter(self) -> "Converter":

@@ -114,5 +114,5 @@ def _row_bytes(graph: ir.Graph) -> int | None:
             count = 1
             for size in sizes_of(value):
                 count *= _for_one_row(size.expr) if isinstance(size, Free) else size
-            largest = max(largest, int(count * value.dtype.itemsize))  # type: ignore[union-attr]
+            largest = max(largest, int(count * value.dtype.itemsize))
     return largest

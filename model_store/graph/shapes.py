@@ -84,14 +84,12 @@ def _shape_operands(node: ir.Node) -> dict[int, Any]:
         first = 1
     else:
         return {}
-    contents = {
-        index: known(operand) for index, operand in enumerate(node.inputs) if index >= first and _is_small(operand)
-    }
+    contents = {index: known(x) for index, x in enumerate(node.inputs) if index >= first and x and _is_small(x)}
     return {index: array for index, array in contents.items() if array is not None}
 
 
-def _is_small(operand: Value | None) -> bool:
-    if operand is None or not is_static(operand) or not has_rank(operand):
+def _is_small(operand: Value) -> bool:
+    if not is_static(operand) or not has_rank(operand):
         return False
     shape = to_shape(sizes_of(operand))
     return len(shape) <= 1 and all(0 <= size <= MAX_OPERAND_ELEMENTS for size in shape)

@@ -127,7 +127,7 @@ def same(left: Size, right: Size) -> bool:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return math.prod(sizes)  # type: ignore[arg-type]
+    return math.prod(sizes)
 
 
 def quotient(whole: Size, part: Size) -> Size:

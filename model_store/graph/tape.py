@@ -237,7 +237,7 @@ class Tape:
 def _attribute(name: str, value: Any, schema: onnx.defs.OpSchema | None) -> ir.Attr:
     if isinstance(value, ir.Attr):
         return value
-    kind = ir.AttributeType(int(schema.attributes[name].type)) if schema and name in schema.attributes else None
+    kind = ir.AttributeType(schema.attributes[name].type.value) if schema and name in schema.attributes else None
     if kind == ir.AttributeType.INT:
         value = int(ir.DataType.from_numpy(np.dtype(value)) if isinstance(value, np.dtype | type) else value)
     elif kind == ir.AttributeType.INTS:

@@ -16,10 +16,10 @@ def resize(pixels: Array, size: tuple[int, int], config: ImageConfig) -> Array:
     source = pixels.shape[:2]
     if source == size:
         return pixels
-    whole = size
+    whole = list(size)
     if config.resize == "crop":
         fitted = 0 if size[0] * source[1] >= size[1] * source[0] else 1
-        whole = tuple(length * size[fitted] // source[fitted] for length in source)  # type: ignore[assignment]
+        whole = [length * size[fitted] // source[fitted] for length in source]
     # Only the part that is kept is ever computed.
     steps = [old / new for old, new in zip(source, whole, strict=True)]
     starts = [(new - kept) // 2 for new, kept in zip(whole, size, strict=True)]
