@@ -1,7 +1,7 @@
 """Boxes: decoding, overlap and greedy suppression.
 
 A box is four numbers on the last axis: two corners, or a centre and a size. Either of x and y may come first.
-Lists keep their length and carry a mask, so no size here depends on values.
+Lists keep their length and carry a mask, so that sizes do not depend on values.
 """
 
 import numpy as np
@@ -28,6 +28,13 @@ def to_centred(b: Builder, corners: Value) -> Value:
 def _around(b: Builder, centre: Value, size: Value) -> Value:
     half = b.op("Mul", size, 0.5)
     return b.op("Concat", b.op("Sub", centre, half), b.op("Add", centre, half), axis=-1)
+
+
+def cell_grid(b: Builder, height: Size, width: Size) -> Value:
+    """`[height, width, 1, 2]`: the column and the row of each cell of a feature map, as floats."""
+    columns, rows = (b.cast(b.op("Range", 0, b.sizes_value(size), 1), np.float32) for size in (width, height))
+    along, down = b.reshape(columns, [1, width, 1, 1]), b.reshape(rows, [height, 1, 1, 1])
+    return b.op("Concat", *(b.expand(x, [height, width, 1, 1]) for x in (along, down)), axis=-1)
 
 
 def decode(b: Builder, offsets: Value, centred_anchors: Value) -> Value:
@@ -122,3 +129,8 @@ def kept_first(b: Builder, kept: Value, limit: int = -1) -> tuple[Value, Value]:
     """The positions of what a mask keeps, in order, then the rest; and the mask in that new order."""
     flags, positions = best_first(b, b.cast(kept, np.float32), limit)
     return positions, b.op("Greater", flags, 0.0)
+
+
+def only(b: Builder, rows: Value, kept: Value) -> Value:
+    """The rows that a mask keeps. Alone here, its size depends on values."""
+    return b.emit("Compress", [rows, kept], {"axis": 0}, [(rows.dtype, [None, *b.dims(rows)[1:]])])[0]

@@ -106,10 +106,10 @@ class Message:
     def enum(self, name: str, numbers: Mapping[str, int], default: str) -> str:
         """The name of an enum's value, which the file may give by number."""
         word = (self.words(name) or [default])[-1]
-        for choice, number in numbers.items():
-            if word.upper() in (choice.upper(), str(number)):
-                return choice
-        self.fail(f"{name} is {word:.40}, expected one of {', '.join(numbers)}")
+        chosen = [choice for choice, number in numbers.items() if word.upper() in (choice.upper(), str(number))]
+        if not chosen:
+            self.fail(f"{name} is {word:.40}, expected one of {', '.join(numbers)}")
+        return chosen[0]
 
 
 def parse(data: bytes | memoryview, origin: str) -> Message:

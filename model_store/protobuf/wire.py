@@ -37,8 +37,10 @@ class _File:
             byte = self.data[position]
             value |= (byte & 0x7F) << 7 * (position - start)
             if byte < 0x80:
-                return value & (1 << 64) - 1, position + 1
-        self.fail(start, "a number does not end; the file looks truncated or damaged")
+                break
+        else:
+            self.fail(start, "a number does not end; the file looks truncated or damaged")
+        return value & (1 << 64) - 1, position + 1
 
 
 def parse(data: bytes | memoryview, origin: str) -> "Message":

@@ -1,0 +1,80 @@
+"""RNN and LSTM. Blobs are [steps, streams, ...], and a second bottom holds 0 where a sequence starts, else 1."""
+
+from collections.abc import Callable, Sequence
+
+from model_store.errors import FormatError
+from model_store.formats.caffe.net import Layer
+from model_store.formats.caffe.ops.arithmetic import linear
+from model_store.graph.builder import Builder, Value
+from model_store.lowerings import LOWERINGS
+
+lowers = LOWERINGS["caffe"].lowers
+
+_Cell = Callable[[Value, Sequence[Value], Value], list[Value]]
+"""From the summed inputs of the gates, the states and the step's marker, to the next states."""
+
+
+def _unroll(b: Builder, layer: Layer, bottoms: Sequence[Value], cell: _Cell, gates: int, states: int) -> list[Value]:
+    """The first state of every step and, with `expose_hidden`, the last states."""
+    param, (x, markers, *rest) = layer.param("recurrent"), bottoms
+    width, exposed = param.integer("num_output"), param.flag("expose_hidden")
+    statics, streams = len(rest) - states * exposed, b.dim(x, 1)
+    if statics not in (0, 1):
+        raise FormatError(f"got {len(bottoms)} bottoms, expected {2 + states * exposed} and perhaps a static input")
+    b.rank(markers, allowed=(2,))
+    b.expect_size(markers, 1, streams, "streams")
+
+    x = b.unsqueeze(x, 2) if b.rank(x) == 2 else x
+    driven = linear(b, x, 2, layer.blob(0, gates * width, -1), layer.blob(1, gates * width))
+    if statics:
+        b.expect_size(rest[0], 0, streams, "streams")
+        driven = b.op("Add", driven, linear(b, rest[0], 1, layer.blob(2, gates * width, -1), None))
+    recurrent = b.constant(layer.blob(2 + statics, gates * width, width))
+
+    def step(previous: Sequence[Value], items: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+        marker = b.unsqueeze(items[1], 1)
+        following = cell(
+            b.op("Gemm", b.op("Mul", previous[0], marker), recurrent, items[0], transB=1), previous, marker
+        )
+        return following, following[:1]
+
+    if exposed:
+        first = [b.reshape(state, [streams, width]) for state in rest[statics:]]
+    else:
+        first = [b.state([streams, width]) for _ in range(states)]
+    last, (hidden,) = b.scan(step, first, [driven, markers])
+    if exposed:
+        return [hidden, *(b.unsqueeze(state, 0) for state in last)]
+    for state, value in zip(first, last, strict=True):
+        b.next_state(state, value)
+    return [hidden]
+
+
+def _lstm_cell(b: Builder, gates: Value, cell: Value, marker: Value) -> list[Value]:
+    """The hidden state, then the cell."""
+    width = b.size(cell, -1)
+    b.expect_size(gates, -1, 4 * width, "gate inputs")
+    enter, forget, show = (b.op("Sigmoid", b.narrow(gates, -1, gate * width, width)) for gate in range(3))
+    fresh = b.op("Mul", enter, b.op("Tanh", b.narrow(gates, -1, 3 * width, width)))
+    cell = b.op("Add", b.op("Mul", b.op("Mul", forget, marker), cell), fresh)
+    return [b.op("Mul", show, b.op("Tanh", cell)), cell]
+
+
+@lowers("LSTM")
+def lstm(b: Builder, layer: Layer, *bottoms: Value) -> list[Value]:
+    return _unroll(b, layer, bottoms, lambda gates, old, marker: _lstm_cell(b, gates, old[1], marker), 4, 2)
+
+
+@lowers("LSTMUnit")
+def lstm_unit(b: Builder, layer: Layer, cell: Value, gates: Value, marker: Value) -> list[Value]:
+    return _lstm_cell(b, gates, cell, b.unsqueeze(marker, 2))[::-1]
+
+
+@lowers("RNN")
+def rnn(b: Builder, layer: Layer, *bottoms: Value) -> list[Value]:
+    hidden, *last = _unroll(b, layer, bottoms, lambda gates, *_: [b.op("Tanh", gates)], 1, 1)
+    width, blobs = b.size(hidden, 2), len(layer.blobs)
+    return [
+        b.op("Tanh", linear(b, hidden, 2, layer.blob(blobs - 2, width, width), layer.blob(blobs - 1, width))),
+        *last,
+    ]

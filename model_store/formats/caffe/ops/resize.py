@@ -1,0 +1,56 @@
+"""The resizing layers of DeepLab, PSPNet, SegNet and the ports of YOLO."""
+
+import numpy as np
+
+from model_store.errors import FormatError, UnsupportedError
+from model_store.formats.caffe.net import Layer
+from model_store.graph.builder import Builder, Value
+from model_store.graph.sizes import Size, product
+from model_store.lowerings import LOWERINGS
+
+lowers = LOWERINGS["caffe"].lowers
+
+
+@lowers("Interp")
+def interp(b: Builder, layer: Layer, x: Value, like: Value | None = None) -> Value:
+    b.rank(x, allowed=(4,))
+    param = layer.param("interp")
+    if "type" in param:
+        raise UnsupportedError("its type is a fork's, whose rule is not known")
+    x = b.pad(x, [min(param.integer("pad_beg"), 0)] * 2, [min(param.integer("pad_end"), 0)] * 2)
+    sizes: list[Size]
+    if like is not None:
+        sizes = [b.dim(like, 2), b.dim(like, 3)]
+    elif "shrink_factor" in param or "zoom_factor" in param:
+        shrink, zoom = param.integer("shrink_factor", 1), param.integer("zoom_factor", 1)
+        sizes = [(size - 1) // shrink * zoom + 1 for size in b.dims(x)[2:]]
+    else:
+        sizes = [param.integer("height"), param.integer("width")]
+    if any(isinstance(size, int) and size < 1 for size in sizes):
+        raise FormatError("expected a positive zoom_factor, shrink_factor, or height and width")
+    corners = "align_corners"
+    return b.op("Resize", x, None, None, sizes, axes=[2, 3], mode="linear", coordinate_transformation_mode=corners)
+
+
+@lowers("Upsample")
+def upsample(b: Builder, layer: Layer, x: Value, mask: Value | None = None) -> Value:
+    b.rank(x, allowed=(4,))
+    param = layer.param("upsample")
+    if mask is None:
+        scale = param.real("scale")
+        if scale < 1 or not scale.is_integer():
+            raise UnsupportedError("with one bottom it needs a whole scale; forks differ in anything else")
+        nearest = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        return b.op("Resize", x, None, [1.0, 1.0, scale, scale], **nearest)
+
+    # SegNet puts each value back where a Pooling layer found it.
+    b.expect_same_shape(mask, x)
+    sizes = [
+        param.integer(f"upsample_{side}")
+        or size * param.integer(f"scale_{side}", param.integer("scale", 2)) - int(param.flag(f"pad_out_{side}"))
+        for side, size in zip("hw", b.dims(x)[2:], strict=True)
+    ]
+    lead = b.dims(x)[:2]
+    positions = b.check_range(b.cast(b.reshape(mask, [*lead, -1]), np.int64), 0, product(sizes) - 1, "a mask's index")
+    y = b.op("ScatterElements", b.full([*lead, product(sizes)]), positions, b.reshape(x, [*lead, -1]), axis=2)
+    return b.reshape(y, [*lead, *sizes])

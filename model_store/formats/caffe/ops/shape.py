@@ -1,0 +1,136 @@
+"""Layers that supply, move or pick numbers without changing them."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from model_store.errors import FormatError, ShapeError, UnsupportedError
+from model_store.formats.caffe.net import DATA_LAYERS, Layer
+from model_store.graph import boxes
+from model_store.graph.builder import Builder, Value
+from model_store.graph.sizes import Size, product, quotient
+from model_store.lowerings import LOWERINGS
+
+lowers = LOWERINGS["caffe"].lowers
+
+
+@lowers("Input", *DATA_LAYERS)
+def given(b: Builder, layer: Layer, *inputs: Value) -> Sequence[Value]:
+    if "transform_param" in layer.message:
+        b.note(f"layer {layer.name!r} is an input, and its transform_param is not applied: send prepared values")
+    return inputs
+
+
+@lowers("DummyData")
+def dummy_data(b: Builder, layer: Layer) -> list[Value]:
+    param = layer.param("dummy_data")
+    shapes = [shape.integers("dim") for shape in param.messages("shape")]
+    shapes = shapes or [*map(list, zip(*map(param.integers, ("num", "channels", "height", "width")), strict=True))]
+    fillers = param.messages("data_filler") or [param.message("data_filler")]
+    if any(filler.text("type", "constant") != "constant" for filler in fillers):
+        raise UnsupportedError("it fills its tops at random; make it an Input layer")
+    tops = range(len(layer.tops))
+    return [b.full(shapes[top % len(shapes)], fillers[top % len(fillers)].real("value")) for top in tops]
+
+
+@lowers("Parameter")
+def parameter(b: Builder, layer: Layer) -> Value:
+    return b.constant(layer.blob(0, *layer.param("parameter").message("shape").integers("dim")))
+
+
+@lowers("Split", "Silence")
+def split(b: Builder, layer: Layer, x: Value, *silenced: Value) -> list[Value]:
+    return [x] * len(layer.tops)
+
+
+@lowers("Concat")
+def concat(b: Builder, layer: Layer, first: Value, *others: Value) -> Value:
+    param = layer.param("concat")
+    axis = b.axis(first, param.integer("concat_dim", param.integer("axis", 1)))
+    for other in others:
+        b.rank(other, allowed=(b.rank(first),))
+        for at, size in enumerate(b.dims(first)):
+            if at != axis:
+                b.expect_size(other, at, size, f"on axis {at}")
+    return b.op("Concat", first, *others, axis=axis) if others else first
+
+
+@lowers("Slice")
+def slice_(b: Builder, layer: Layer, x: Value) -> list[Value]:
+    param, parts = layer.param("slice"), len(layer.tops)
+    axis = b.axis(x, param.integer("slice_dim", param.integer("axis", 1)))
+    size = b.dim(x, axis)
+    points: list[Size] = [*param.integers("slice_point")]
+    if not points:
+        if isinstance(size, int) and size % parts:
+            raise ShapeError(f"got {size} on axis {axis}, expected a multiple of its {parts} tops")
+        points = [size // parts * part for part in range(1, parts)]
+    return [b.narrow(x, axis, start, end - start) for start, end in pairwise([0, *points, size])]
+
+
+@lowers("Crop")
+def crop(b: Builder, layer: Layer, x: Value, like: Value) -> Value:
+    param = layer.param("crop")
+    axes = range(b.axis(x, param.integer("axis", 2)), b.rank(like, allowed=(b.rank(x),)))
+    offsets = param.integers("offset") or [0]
+    if len(offsets) not in (1, len(axes)):
+        raise ShapeError(f"got {len(offsets)} offsets for {len(axes)} axes")
+    for index, axis in enumerate(axes):
+        x = b.narrow(x, axis, offsets[index % len(offsets)], b.dim(like, axis))
+    return x
+
+
+@lowers("Reshape")
+def reshape(b: Builder, layer: Layer, x: Value) -> Value:
+    param, sizes = layer.param("reshape"), b.dims(x)
+    start, count = param.integer("axis"), param.integer("num_axes", -1)
+    start = start if start >= 0 else len(sizes) + start + 1
+    end, dims = len(sizes) if count == -1 else start + count, param.message("shape").integers("dim")
+    if not 0 <= start <= end <= len(sizes) or 0 in dims[len(sizes) - start :]:
+        raise ShapeError(f"got rank {len(sizes)}, too low for the axes that it replaces or copies")
+    middle = [size or sizes[axis] for axis, size in enumerate(dims, start)]
+    return b.reshape(x, [*sizes[:start], *middle, *sizes[end:]])
+
+
+@lowers("Flatten")
+def flatten(b: Builder, layer: Layer, x: Value) -> Value:
+    param, sizes = layer.param("flatten"), b.dims(x)
+    start, end = b.axis(x, param.integer("axis", 1)), b.axis(x, param.integer("end_axis", -1)) + 1
+    return b.reshape(x, [*sizes[:start], product(sizes[start:end]), *sizes[end:]])
+
+
+@lowers("Permute")
+def permute(b: Builder, layer: Layer, x: Value) -> Value:
+    order = layer.param("permute").integers("order")
+    return b.transpose(x, order + [axis for axis in range(b.rank(x)) if axis not in order])
+
+
+@lowers("Tile")
+def tile(b: Builder, layer: Layer, x: Value) -> Value:
+    axis, tiles = b.axis(x, layer.param("tile").integer("axis", 1)), layer.param("tile").integer("tiles")
+    if tiles < 1:
+        raise FormatError(f"got {tiles} tiles, expected at least 1")
+    return b.op("Tile", x, [tiles if at == axis else 1 for at in range(b.rank(x))])
+
+
+@lowers("ShuffleChannel")
+def shuffle_channel(b: Builder, layer: Layer, x: Value) -> Value:
+    group, sizes = layer.param("shuffle_channel").integer("group", 1), b.dims(x)
+    grouped = b.reshape(x, [sizes[0], group, quotient(b.dim(x, 1), group), *sizes[2:]])
+    return b.reshape(b.move_axis(grouped, 1, 2), sizes)
+
+
+@lowers("BatchReindex")
+def batch_reindex(b: Builder, layer: Layer, x: Value, rows: Value) -> Value:
+    b.rank(rows, allowed=(1,))
+    return b.op("Gather", x, b.check_range(b.cast(rows, np.int64), 0, b.dim(x, 0) - 1))
+
+
+@lowers("Filter")
+def filter_(b: Builder, layer: Layer, *bottoms: Value) -> list[Value]:
+    *blobs, selector = bottoms
+    chosen = b.cast(b.reshape(selector, [b.dim(selector, 0)]), np.bool_)
+    for x in blobs:
+        b.expect_size(x, 0, b.dim(selector, 0), "rows")
+    return [boxes.only(b, x, chosen) for x in blobs]

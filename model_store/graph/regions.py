@@ -1,0 +1,74 @@
+"""Faster R-CNN and R-FCN: anchors, and pooling over regions. Corners are pixels, x first, and both ends count."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from model_store.graph import boxes
+from model_store.graph.builder import Builder, Value
+from model_store.tensors import Array
+
+
+def anchor_shapes(base_size: int, ratios: Sequence[float], scales: Sequence[float]) -> Array:
+    """`[anchors, 4]`: the corners of the first cell's anchors, every scale of one ratio before the next ratio."""
+    sides = []
+    for ratio in ratios:
+        width = math.floor(math.sqrt(base_size**2 / ratio) + 0.5)
+        sides += [(width * scale, math.floor(width * ratio + 0.5) * scale) for scale in scales]
+    centre, reach = (base_size - 1) / 2, (np.array(sides, np.float32) - 1) / 2
+    return np.concatenate([centre - reach, centre + reach], axis=1)
+
+
+def anchor_grid(b: Builder, features: Value, shapes: Array, stride: int) -> Value:
+    """`[cells * anchors, 4]`, in the order of `by_anchor`."""
+    shifts = b.op("Mul", boxes.cell_grid(b, *b.dims(features)[2:]), float(stride))
+    return b.reshape(b.op("Add", b.op("Concat", shifts, shifts, axis=-1), shapes), [-1, 4])
+
+
+def by_anchor(b: Builder, x: Value, width: int) -> Value:
+    """`[images, anchors * width, rows, columns]` as `[images, cells * anchors, width]`."""
+    return b.reshape(b.transpose(x, [0, 2, 3, 1]), [b.dim(x, 0), -1, width])
+
+
+def shift_anchors(b: Builder, deltas: Value, anchors: Value) -> Value:
+    """The proposed corners, unclipped, as py-faster-rcnn decodes them."""
+    return boxes.decode(b, deltas, boxes.to_centred(b, b.op("Add", anchors, [0.0, 0.0, 1.0, 1.0])))
+
+
+def _image_of(b: Builder, x: Value, regions: Value) -> Value:
+    return b.check_range(b.cast(b.narrow(regions, 1, 0, 1), np.int64), 0, b.dim(x, 0) - 1, "a region's image")
+
+
+def roi_pool(b: Builder, x: Value, regions: Value, size: Sequence[int], scale: float) -> Value:
+    """The maximum of each bin of `regions`, which are rows of an image's index and four corners."""
+    b.rank(x, allowed=(4,))
+    regions = b.op("Concat", b.cast(_image_of(b, x, regions), np.float32), b.narrow(regions, 1, 1, 4), axis=1)
+    return b.op("MaxRoiPool", x, regions, pooled_shape=size, spatial_scale=scale)
+
+
+def position_sensitive_pool(b: Builder, x: Value, regions: Value, channels: int, bins: int, scale: float) -> Value:
+    """The average of each of `bins` by `bins` parts of a region, each part from channels of its own."""
+    b.rank(x, allowed=(4,))
+    b.expect_size(x, 1, channels * bins * bins, "channels")
+    (images, _, height, width), count = b.dims(x), b.dim(regions, 0)
+    corners = b.narrow(regions, 1, 1, 4)
+    corners = b.op("Mul", b.op("Sign", corners), b.op("Floor", b.op("Add", b.op("Abs", corners), 0.5)))
+    corners = b.op("Mul", b.op("Add", corners, [0.0, 0.0, 1.0, 1.0]), scale)
+
+    def shares(column: int, axis: int) -> Value:
+        """`[bins, cells, regions]`: what each cell of one axis adds to each bin's average."""
+        low, high = (b.op("Gather", corners, at, axis=1) for at in (column, column + 2))
+        step = b.op("Div", b.op("Max", b.op("Sub", high, low), 0.1), float(bins))
+        edges = b.op("Add", b.op("Mul", step, np.arange(bins + 1, dtype=np.float32)[:, None, None]), low)
+        cells = b.unsqueeze(b.cast(b.op("Range", 0, b.sizes_value(b.dim(x, axis)), 1), np.float32), 1)
+        past_start = b.op("GreaterOrEqual", cells, b.op("Floor", b.narrow(edges, 0, 0, bins)))
+        inside = b.op("And", past_start, b.op("Less", cells, b.op("Ceil", b.narrow(edges, 0, 1, bins))))
+        inside = b.cast(inside, np.float32)
+        return b.op("Div", inside, b.op("Max", b.op("ReduceSum", inside, [1]), 1.0))
+
+    parts = b.reshape(x, [images, channels, bins, bins, height, width])
+    pooled = b.op("MatMul", parts, shares(0, 3))
+    pooled = b.op("ReduceSum", b.op("Mul", pooled, b.unsqueeze(shares(1, 2), 1)), [4], keepdims=0)
+    image = b.expand(b.reshape(_image_of(b, x, regions), [count]), [1, channels, bins, bins, count])
+    return b.move_axis(b.squeeze(b.op("GatherElements", pooled, image, axis=0), 0), 3, 0)
