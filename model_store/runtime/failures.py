@@ -4,7 +4,7 @@ import re
 
 from model_store.errors import DeviceError, EmeritusError, InputError, UnsupportedError
 
-_CHECK = re.compile(r"Name:'check: (.*?) #\d+", re.DOTALL)
+_CHECK = re.compile(r"Name:'check: (.*?) #\d+[^' ]*' Status Message", re.DOTALL)
 _NODE = re.compile(r"while running (\w+) node\. Name:'(.*?)' Status Message: ", re.DOTALL)
 _NO_MEMORY = re.compile(r"Failed to allocate memory|bad_alloc|out of memory|ALLOC_FAILED|Available memory of \d+")
 _GPU_FAULT = re.compile(r"\b(CUDA|CUDNN|CUBLAS|CUDNN_FE) (failure|error)")

@@ -1,12 +1,12 @@
 """The seam between the core and whatever runs forwards."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from model_store.errors import EmeritusError
 from model_store.program import Program
+from model_store.runtime import resolve_devices
 from model_store.tensors import Array
 
 
@@ -27,10 +27,17 @@ class Pool(ABC):
     """
 
     workers: int
-    """How many forwards can run at once. Further calls wait."""
+    """How many forwards can run at once. Further calls wait. It may change while the pool runs."""
 
     devices: list[str]
-    """Where models run unless they name a device of their own."""
+    """Where models run unless they name a device of their own. Known once the pool has started."""
+
+    def resolve(self, wanted: str | None) -> str:
+        """The `device` to give `run` for a model that asks for `wanted`. Raises `DeviceError`."""
+        return ",".join(self.devices if wanted in (None, "auto") else self._usable(str(wanted)))
+
+    def _usable(self, wanted: str) -> list[str]:
+        return resolve_devices(wanted)
 
     @abstractmethod
     async def start(self) -> None: ...
@@ -49,7 +56,3 @@ class Pool(ABC):
     @abstractmethod
     async def close(self) -> None:
         """Stop the workers. Forwards that are still running may be lost."""
-
-
-def least_busy(device: str, running: Counter[str]) -> str:
-    return min(device.split(","), key=running.__getitem__) if "," in device else device

@@ -5,49 +5,49 @@ import contextlib
 import queue
 import threading
 from collections import Counter
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeAlias
 
 from model_store.program import Program
 from model_store.tensors import Array
-from service.pool.base import Forward, Pool, least_busy
+from service.pool.base import Forward, Pool
 from service.pool.runner import Runner
 
 HOP_SECONDS = 150e-6
 """About what it costs a busy event loop to hand work to a thread and take it back."""
 
+TEND_SECONDS = 0.25
 
-class _Job(NamedTuple):
+Run: TypeAlias = Callable[[Program, Mapping[str, Array], str, int], Forward]
+"""`Runner.run`, here or in another process."""
+
+
+class Job(NamedTuple):
     program: Program
     arrays: Mapping[str, Array]
     device: str
     answer: "asyncio.Future[Forward]"
 
 
-class ThreadPool(Pool):
+class QueuedPool(Pool):
+    """A thread for each worker, and one queue that they all take from."""
+
     def __init__(self, workers: int, devices: list[str]) -> None:
         self.workers = workers
         self.devices = devices
-        self._runner = Runner()
         # Not an executor, whose two futures and their locks would double the cost of the hop.
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._running: Counter[str] = Counter()
-
-    async def start(self) -> None:
-        for index in range(self.workers):
-            threading.Thread(target=self._work, name=f"forward-{index}", daemon=True).start()
-
-    def run_inline(self, program: Program, arrays: Mapping[str, Array], device: str) -> Forward | None:
-        return self._runner.run_if_under(HOP_SECONDS, program, arrays) if device == "cpu" else None
 
     async def run(self, program: Program, arrays: Mapping[str, Array], device: str) -> Forward:
         forward = self.run_inline(program, arrays, device)
         if forward is not None:
             return forward
-        device = least_busy(device, self._running)
+        if "," in device:
+            device = min(device.split(","), key=self._running.__getitem__)
         answer: asyncio.Future[Forward] = asyncio.get_running_loop().create_future()
         self._running[device] += 1
-        self._jobs.put(_Job(program, arrays, device, answer))
+        self._jobs.put(Job(program, arrays, device, answer))
         try:
             return await answer
         finally:
@@ -58,25 +58,35 @@ class ThreadPool(Pool):
         for _ in range(self.workers):
             self._jobs.put(None)
 
-    def _work(self) -> None:
-        while job := self._jobs.get():
-            if not job.answer.cancelled():
-                self._forward(job)
-            del job  # An idle worker must not keep a program alive.
+    def _start_worker(self, run: Run, tend: Callable[[], None] | None = None) -> None:
+        threading.Thread(target=self._work, args=(run, tend), name="forward", daemon=True).start()
 
-    def _forward(self, job: _Job) -> None:
+    def _work(self, run: Run, tend: Callable[[], None] | None) -> None:
+        """Take jobs until the pool closes. `tend` is called between them, and often while there are none."""
+        while True:
+            try:
+                job = self._jobs.get(timeout=TEND_SECONDS if tend else None)
+            except queue.Empty:
+                pass
+            else:
+                if job is None:
+                    return
+                self._forward(run, job)
+                del job  # An idle worker must not keep a program alive.
+            if tend:
+                tend()
+
+    def _forward(self, run: Run, job: Job) -> None:
+        if job.answer.cancelled():
+            return
         outcome: Forward | Exception
         try:
-            outcome = self._runner.run(job.program, job.arrays, job.device, self._running[job.device] - 1)
+            outcome = run(job.program, job.arrays, job.device, self._running[job.device] - 1)
         except Exception as error:
-            outcome = _without_frames(error)
+            error.__context__ = None
+            outcome = error.with_traceback(None)  # Its frames hold the program too.
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             job.answer.get_loop().call_soon_threadsafe(_settle, job.answer, outcome)
-
-
-def _without_frames(error: Exception) -> Exception:
-    error.__context__ = None
-    return error.with_traceback(None)
 
 
 def _settle(answer: "asyncio.Future[Forward]", outcome: Forward | Exception) -> None:
@@ -86,3 +96,16 @@ def _settle(answer: "asyncio.Future[Forward]", outcome: Forward | Exception) -> 
         answer.set_exception(outcome)
     else:
         answer.set_result(outcome)
+
+
+class ThreadPool(QueuedPool):
+    def __init__(self, workers: int, devices: list[str]) -> None:
+        super().__init__(workers, devices)
+        self._runner = Runner()
+
+    async def start(self) -> None:
+        for _ in range(self.workers):
+            self._start_worker(self._runner.run)
+
+    def run_inline(self, program: Program, arrays: Mapping[str, Array], device: str) -> Forward | None:
+        return self._runner.run_if_under(HOP_SECONDS, program, arrays) if device == "cpu" else None
