@@ -53,7 +53,8 @@ class Model:
         self.config = source.config
         self.format = source.format
         self.device = device
-        self._programs = Programs(source, device, cache or Cache())
+        self.cache = cache or Cache()
+        self._programs = Programs(source, device, self.cache)
         self._survey = survey = self._programs.survey
         self._sessions: weakref.WeakKeyDictionary[Program, runtime.Session] = weakref.WeakKeyDictionary()
         self._session_lock = threading.Lock()
