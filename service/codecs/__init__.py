@@ -1,0 +1,1 @@
+"""Bytes to arrays and back, for both transports and the commands."""

@@ -1,0 +1,84 @@
+"""What every gRPC method does with its call: read the metadata and the message, and report a failure."""
+
+import asyncio
+import time
+from typing import Any, NoReturn, TypeAlias
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from model_store.errors import DeviceError, InputError, LimitError, ModelError, NotFoundError
+from service.calls import code_of, message_of, request_id
+from service.errors import (
+    AbandonedError,
+    DeadlineError,
+    ForbiddenError,
+    QueueFullError,
+    StorageError,
+    UnauthenticatedError,
+    UnavailableError,
+)
+
+PATIENCE_S = 120
+"""How long the one message of a unary call may take to arrive."""
+MAX_DETAILS_BYTES = 2000
+"""Clients refuse trailers past 8 KB, and a byte may take three there."""
+
+Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
+
+_CODES: dict[type[BaseException], grpc.StatusCode] = {
+    InputError: grpc.StatusCode.INVALID_ARGUMENT,
+    ModelError: grpc.StatusCode.INVALID_ARGUMENT,
+    UnauthenticatedError: grpc.StatusCode.UNAUTHENTICATED,
+    ForbiddenError: grpc.StatusCode.PERMISSION_DENIED,
+    NotFoundError: grpc.StatusCode.NOT_FOUND,
+    LimitError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    QueueFullError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    StorageError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    AbandonedError: grpc.StatusCode.CANCELLED,
+    asyncio.CancelledError: grpc.StatusCode.CANCELLED,
+    UnavailableError: grpc.StatusCode.UNAVAILABLE,
+    DeviceError: grpc.StatusCode.UNAVAILABLE,
+    DeadlineError: grpc.StatusCode.DEADLINE_EXCEEDED,
+    BaseException: grpc.StatusCode.INTERNAL,
+}
+
+
+def status_of(error: BaseException) -> grpc.StatusCode:
+    return code_of(error, _CODES)
+
+
+def parse(kind: Any, data: bytes) -> Any:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InputError(f"the message is not a valid {kind.DESCRIPTOR.full_name}") from None
+
+
+class Call:
+    __slots__ = ("authorization", "context", "deadline", "id", "traceparent")
+
+    def __init__(self, context: Context) -> None:
+        metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
+        self.context = context
+        self.authorization = key.encode() if (key := metadata.get("authorization")) is not None else None
+        self.traceparent: str | None = metadata.get("traceparent")
+        self.id = request_id(offered := metadata.get("x-request-id"))
+        remaining = context.time_remaining()
+        self.deadline = None if remaining is None else time.monotonic() + remaining
+        if offered:
+            context.set_trailing_metadata((("x-request-id", self.id),))
+
+    async def only_message(self) -> bytes:
+        try:
+            async with asyncio.timeout(PATIENCE_S):
+                data = await self.context.read()
+        except TimeoutError:
+            raise DeadlineError(f"the request's message did not arrive in {PATIENCE_S} seconds") from None
+        if not isinstance(data, bytes):
+            raise InputError("got no message, expected one")
+        return data
+
+    async def refuse(self, error: BaseException) -> NoReturn:
+        details = message_of(error, self.id).encode()[:MAX_DETAILS_BYTES].decode(errors="ignore")
+        await self.context.abort(status_of(error), details, (("x-request-id", self.id),))

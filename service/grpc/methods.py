@@ -1,0 +1,101 @@
+"""Every unary method but inference. Each takes its request, and returns the fields of its response."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
+
+import grpc
+from google.protobuf import json_format
+from google.protobuf.descriptor import MethodDescriptor
+
+from model_store.errors import LimitError
+from service.access import Access
+from service.calls import MAX_CONTROL_BYTES
+from service.codecs import metadata, protocol
+from service.codecs.tensors import read_shape, spec_of
+from service.core import Core
+from service.grpc.calls import Call, Context, parse, status_of
+from service.grpc.messages import message_class
+from service.logs import fields
+
+log = logging.getLogger(__name__)
+
+OPEN = {"ServerLive", "ServerReady"}
+MANAGING = {"RepositoryModelLoad", "RepositoryModelUnload"}
+
+Fields: TypeAlias = dict[str, Any]
+
+
+class Methods:
+    def __init__(self, core: Core, access: Access) -> None:
+        self._core = core
+        self._access = access
+
+    def handler(self, method: MethodDescriptor) -> Callable[[object, Context], Awaitable[bytes]]:
+        answer = getattr(self, method.name)
+        request_class = message_class(method.input_type.full_name)
+        response_class = message_class(method.output_type.full_name)
+
+        async def handle(_: object, context: Context) -> bytes:
+            call = Call(context)
+            try:
+                if method.name in MANAGING:
+                    # Browsers cannot speak gRPC, so there is no Host or Origin to doubt.
+                    self._access.require_manage(call.authorization, host=None, origin=None)
+                elif method.name not in OPEN:
+                    self._access.require_use(call.authorization)
+                data = await call.only_message()
+                if len(data) > MAX_CONTROL_BYTES:
+                    raise LimitError(f"the message has {len(data)} bytes; the limit is {MAX_CONTROL_BYTES}")
+                values = await answer(parse(request_class, data))
+                response = json_format.ParseDict(values, response_class(), ignore_unknown_fields=True)
+            except Exception as error:
+                if status_of(error) is grpc.StatusCode.INTERNAL:
+                    log.exception("%s failed", method.name, extra=fields(request_id=call.id))
+                await call.refuse(error)
+            return bytes(response.SerializeToString())
+
+        return handle
+
+    async def ServerLive(self, request: Any) -> Fields:
+        return {"live": True}
+
+    async def ServerReady(self, request: Any) -> Fields:
+        return {"ready": not self._core.readiness()}
+
+    async def ServerMetadata(self, request: Any) -> Fields:
+        return metadata.SERVER
+
+    async def ModelReady(self, request: Any) -> Fields:
+        return {"ready": await self._core.model_ready(request.name, request.version)}
+
+    async def ModelMetadata(self, request: Any) -> Fields:
+        return metadata.model_metadata(self._core, await self._core.resolve(request.name, request.version))
+
+    async def ModelConfig(self, request: Any) -> Fields:
+        return {"config": metadata.model_config(self._core, await self._core.resolve(request.name, request.version))}
+
+    async def ModelStatistics(self, request: Any) -> Fields:
+        return {"model_stats": await self._core.statistics(request.name or None, request.version)}
+
+    async def RepositoryIndex(self, request: Any) -> Fields:
+        return {"models": await metadata.repository_index(self._core, request.ready)}
+
+    async def RepositoryModelLoad(self, request: Any) -> Fields:
+        metadata.check_load_parameters(request.parameters)
+        await self._core.load(name := request.model_name or request.repository_name)
+        return {"model_name": name, "is_loaded": True}
+
+    async def RepositoryModelUnload(self, request: Any) -> Fields:
+        await self._core.unload(name := request.model_name or request.repository_name)
+        return {"model_name": name, "is_unloaded": True}
+
+    async def Shape(self, request: Any) -> Fields:
+        served = await self._core.resolve(request.model_name, request.model_version)
+        shapes: dict[str, tuple[int, ...]] = {}
+        for tensor in request.inputs:
+            name = spec_of(served.inputs, tensor.name or None).name
+            protocol.check_new(shapes, name, "input")
+            shapes[name] = read_shape(name, tensor.shape[:])
+        outputs = await self._core.output_shapes(served, shapes)
+        return {"outputs": [{"name": name, "shape": list(shape)} for name, shape in outputs.items()]}

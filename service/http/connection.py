@@ -1,0 +1,131 @@
+"""One connection: uvicorn's, with limits on slow and oversized requests, and word of a caller who has gone."""
+
+import asyncio
+from typing import Any, Literal
+
+import httptools
+import orjson
+from starlette.types import Scope
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
+
+MAX_HEAD_BYTES = 64 << 10
+MIN_PROGRESS_BYTES = 16 << 10
+"""What a body, in either direction, must move in each period of patience."""
+
+_HEAD_TOO_LARGE = f"the request's line and headers are past the limit of {MAX_HEAD_BYTES} bytes"
+
+
+def cancel_on_disconnect(scope: Scope) -> None:
+    """Have the current task cancelled if its caller leaves. ASGI's own way would cost a second task."""
+    scope["state"]["connection"].cancellable = asyncio.current_task()
+
+
+class Connection(HttpToolsProtocol):
+    cancellable: asyncio.Task[Any] | None = None
+
+    _running: RequestResponseCycle | None = None
+    _in_body = False
+    _requests = 0
+    _received = 0
+    _unparsed = 0
+    """Bytes since the parser last finished a head or gave a piece of a body."""
+    _wait: tuple[str | None, int] = (None, 0)
+    _wait_began = 0.0
+    _wait_position = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self.app_state = {"connection": self}
+        super().connection_made(transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._unset_keepalive_if_required()
+        if self._running is not None and not self._running.response_complete:
+            self._running.disconnected = True
+            self._running.message_event.set()
+            if self.cancellable is not None:
+                self.cancellable.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        self._received += len(data)
+        self._unparsed += len(data)
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError as error:
+            if isinstance(error.__context__, OverflowError):
+                self._refuse(431, _HEAD_TOO_LARGE)
+            else:
+                self._refuse(400, "the request is not valid HTTP/1.1")
+        else:
+            if self._unparsed > MAX_HEAD_BYTES:
+                self._refuse(431, _HEAD_TOO_LARGE)
+
+    def on_headers_complete(self) -> None:
+        if self._unparsed > MAX_HEAD_BYTES and self._head_bytes() > MAX_HEAD_BYTES:
+            raise OverflowError
+        self._unparsed = 0
+        if not self.parser.should_upgrade():
+            self._in_body = True
+            super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._unparsed = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if self._in_body:
+            self._in_body = False
+            self._requests += 1
+            super().on_message_complete()
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        # With pipelining, `self.cycle` is the newest request, which need not be this one.
+        self._running = cycle
+        super()._start_asgi_task(cycle, app)
+
+    def drop_if_stalled(self, now: float, patience_s: float) -> None:
+        """Called now and then, which is cheaper than a timer for each request."""
+        awaited = self._awaited()
+        position = self.transport.get_write_buffer_size() if awaited == "reader" else self._received
+        moving = awaited in ("body", "reader") and abs(position - self._wait_position) >= MIN_PROGRESS_BYTES
+        if awaited is None or moving or self._wait != (awaited, self._requests):
+            self._wait, self._wait_began, self._wait_position = (awaited, self._requests), now, position
+        elif now - self._wait_began >= patience_s:
+            if awaited == "body" or (awaited == "head" and self._unparsed):
+                self._refuse(408, f"the request's {awaited} stalled for {patience_s:g} seconds")
+            else:
+                self.transport.abort()
+
+    def _awaited(self) -> Literal["head", "body", "refused body", "reader"] | None:
+        """What the caller owes us. None while the server has the next move, or the keep-alive timer runs."""
+        if self.transport.get_write_buffer_size():
+            return "reader"
+        answered = self.cycle is None or self.cycle.response_complete
+        if not self._in_body:
+            return "head" if answered and self.timeout_keep_alive_task is None else None
+        if answered:
+            return "refused body"
+        return None if self.flow.read_paused or self.cycle.waiting_for_100_continue else "body"
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java's client and `curl --http2` offer HTTP/2 with a request, and the parser then skips its body."""
+        headers = [b"%s: %s\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+        if len(headers) == len(self.headers):
+            self._refuse(400, "this server is not a proxy")
+            return
+        line = b"%s %s HTTP/1.1\r\n" % (self.parser.get_method(), self.url)
+        self.parser = httptools.HttpRequestParser(self)
+        self.data_received(b"".join([line, *headers, b"\r\n", rest]))
+
+    def _head_bytes(self) -> int:
+        return len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
+
+    def _refuse(self, status: int, message: str) -> None:
+        if not self.transport.is_closing():
+            body = orjson.dumps({"error": message})
+            head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % len(body)
+            self.transport.write(STATUS_LINE[status] + head + body)
+            self.transport.close()

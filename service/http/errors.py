@@ -1,0 +1,43 @@
+"""Errors as HTTP statuses."""
+
+import asyncio
+
+from model_store.errors import DeviceError, InputError, LimitError, ModelError, NotFoundError
+from service.calls import code_of
+from service.errors import (
+    AbandonedError,
+    DeadlineError,
+    ForbiddenError,
+    QueueFullError,
+    StorageError,
+    UnauthenticatedError,
+    UnavailableError,
+)
+
+
+class MediaTypeError(InputError):
+    """A body's content type or encoding is not one that the route takes."""
+
+
+_STATUSES: dict[type[BaseException], int] = {
+    InputError: 400,
+    ModelError: 400,
+    UnauthenticatedError: 401,
+    ForbiddenError: 403,
+    NotFoundError: 404,
+    LimitError: 413,
+    MediaTypeError: 415,
+    QueueFullError: 429,
+    AbandonedError: 499,
+    asyncio.CancelledError: 499,
+    UnavailableError: 503,
+    DeviceError: 503,
+    DeadlineError: 504,
+    StorageError: 507,
+    BaseException: 500,
+}
+HEADERS = {401: [(b"www-authenticate", b"Bearer")], 429: [(b"retry-after", b"1")]}
+
+
+def status_of(error: BaseException) -> int:
+    return code_of(error, _STATUSES)

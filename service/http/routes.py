@@ -1,0 +1,183 @@
+"""Every route but inference, on FastAPI."""
+
+from contextlib import AsyncExitStack
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import FileResponse, JSONResponse
+from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from model_store.errors import EmeritusError, InputError
+from service.access import Access
+from service.calls import MAX_CONTROL_BYTES, message_of
+from service.codecs import json_text, metadata, protocol
+from service.codecs.tensors import read_shape, shown
+from service.core import Core
+from service.http import openapi
+from service.http.errors import HEADERS, status_of
+from service.http.exchange import Exchange
+from service.http.predict import named_inputs
+from service.http.upload import receive_files
+
+
+def build_routes(core: Core, access: Access, front: ASGIApp) -> FastAPI:
+    """`front` answers inference before it gets here; its paths are listed so that other methods get a 405."""
+    app = FastAPIOffline(
+        redoc_url=None,
+        static_url="/docs/static",
+        title="Emeritus",
+        redirect_slashes=False,
+        swagger_ui_parameters={"validatorUrl": None},
+        exception_handlers={HTTPException: _no_route, Exception: _failure, EmeritusError: _failure},
+    )
+    routes = _Routes(core, access)
+    for operation in openapi.OPERATIONS:
+        for path in operation.paths:
+            if operation.name in ("predict", "infer"):
+                app.router.routes.append(Route(path, front, methods=["POST"]))
+            else:
+                methods = ["GET", "HEAD"] if operation.method == "GET" else [operation.method]
+                app.add_api_route(path, getattr(routes, operation.name), methods=methods, response_model=None)
+    app.add_api_route("/v2/", routes.server_metadata, response_model=None)
+    app.openapi = openapi.document  # type: ignore[method-assign]
+    return app
+
+
+class _Routes:
+    """A method for each of `openapi.OPERATIONS`, by its name."""
+
+    def __init__(self, core: Core, access: Access) -> None:
+        self._core = core
+        self._access = access
+
+    async def live(self) -> Any:
+        return {"live": True}
+
+    async def ready(self, request: Request) -> Any:
+        reasons = self._core.readiness()
+        if not reasons:
+            return {"live": True, "ready": True}
+        body: dict[str, Any] = {"live": True, "ready": False, "error": "the server is not ready"}
+        # This route needs no key, and the reasons name models and files.
+        if self._access.may_use(_exchange(request).headers.get(b"authorization")):
+            body |= {"error": "; ".join(f"{name}: {why}" for name, why in reasons.items()), "reasons": reasons}
+        return JSONResponse(body, 503)
+
+    async def metrics(self) -> Response:
+        return Response(self._core.metrics.render(), media_type="text/plain; version=0.0.4; charset=utf-8")
+
+    async def list_models(self) -> Any:
+        return {"models": await self._core.listing()}
+
+    async def describe(self, request: Request) -> Any:
+        return await self._core.describe(*_model(request))
+
+    async def shape(self, request: Request) -> Any:
+        served = await self._core.resolve(*_model(request))
+        given = named_inputs(served.model, await _exchange(request).body(MAX_CONTROL_BYTES))
+        shapes = {name: read_shape(name, sizes) for name, sizes in given.items()}
+        return {"outputs": await self._core.output_shapes(served, shapes)}
+
+    async def load(self, request: Request, name: str) -> Any:
+        self._managing(request)
+        await self._core.load(name)
+        return await self._core.describe(name)
+
+    async def unload(self, request: Request, name: str) -> Any:
+        self._managing(request)
+        await self._core.unload(name)
+        return {"name": name, "state": "unloaded"}
+
+    async def upload(self, request: Request, name: str) -> Response:
+        exchange = self._managing(request)
+        async with self._core.staging(name) as folder:
+            await receive_files(exchange, folder, self._core.settings.max_upload_bytes)
+            served = await self._core.upload(name, folder)
+        return JSONResponse(await self._core.describe(name, served.version), 201)
+
+    async def onnx(self, request: Request) -> Response:
+        self._managing(request)
+        served = await self._core.resolve(*_model(request))
+        cleanup = AsyncExitStack()
+        path = await cleanup.enter_async_context(self._core.exported(served))
+        return _TemporaryFile(cleanup, path, media_type="application/octet-stream", filename=f"{served.name}.onnx")
+
+    async def server_metadata(self) -> Any:
+        return metadata.SERVER
+
+    async def model_metadata(self, request: Request) -> Any:
+        return metadata.model_metadata(self._core, await self._core.resolve(*_model(request)))
+
+    async def model_config(self, request: Request) -> Any:
+        return metadata.model_config(self._core, await self._core.resolve(*_model(request)))
+
+    async def model_ready(self, request: Request, name: str) -> Any:
+        if await self._core.model_ready(*_model(request)):
+            return {"name": name, "ready": True}
+        return JSONResponse({"name": name, "ready": False, "error": f"model {name!r} is not ready"}, 503)
+
+    async def statistics(self, request: Request) -> Any:
+        name, version = request.path_params.get("name"), request.path_params.get("version")
+        return {"model_stats": await self._core.statistics(name, version)}
+
+    async def repository_index(self, request: Request) -> Any:
+        return await metadata.repository_index(self._core, protocol.flag(await _optional_object(request), "ready"))
+
+    repository_unload = unload
+    model_statistics = statistics
+    protocol_live = live
+    protocol_ready = ready
+
+    async def repository_load(self, request: Request, name: str) -> Any:
+        self._managing(request)
+        parameters = (await _optional_object(request)).get("parameters", {})
+        if type(parameters) is not dict:
+            raise InputError(f"'parameters': got {shown(parameters)}, expected an object")
+        metadata.check_load_parameters(parameters)
+        return await self.load(request, name)
+
+    def _managing(self, request: Request) -> Exchange:
+        exchange = _exchange(request)
+        exchange.require_manage(self._access)
+        return exchange
+
+
+class _TemporaryFile(FileResponse):
+    """A file that is removed once it is sent, or once sending fails."""
+
+    def __init__(self, cleanup: AsyncExitStack, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._cleanup = cleanup
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._cleanup:
+            await super().__call__(scope, receive, send)
+
+
+def _exchange(request: Request) -> Exchange:
+    exchange: Exchange = request.state.exchange
+    return exchange
+
+
+def _model(request: Request) -> tuple[str, str | None]:
+    return request.path_params["name"], request.path_params.get("version")
+
+
+async def _optional_object(request: Request) -> dict[str, Any]:
+    body = await _exchange(request).body(MAX_CONTROL_BYTES)
+    return json_text.parse_object(body) if body else {}
+
+
+async def _failure(request: Request, error: Exception) -> Response:
+    status = status_of(error)
+    response = JSONResponse({"error": message_of(error, _exchange(request).id)}, status)
+    response.raw_headers += HEADERS.get(status, ())
+    return response
+
+
+async def _no_route(request: Request, error: HTTPException) -> Response:
+    message = f"{request.method} {shown(request.scope['path'])}: {error.detail.lower()}; /docs lists the routes"
+    return JSONResponse({"error": message}, error.status_code, error.headers)
