@@ -1,0 +1,122 @@
+"""Lower a symbol's nodes in order, and follow what MXNet knows of a tensor that ONNX does not."""
+
+import inspect
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from model_store.errors import FormatError
+from model_store.formats.mxnet.layer import Layer
+from model_store.formats.mxnet.symbol import Entry, Node, Symbol
+from model_store.graph.builder import Builder, Value
+from model_store.lowerings import LOWERINGS, Lowering
+
+_LOWERINGS = LOWERINGS["mxnet"]
+
+STRETCHES = "mxnet.stretches"
+"""In a value's `meta`: its axes of size 1 stand for sizes that MXNet infers backwards, from whatever it meets."""
+PRECISION = "mxnet.precision"
+"""In a value's `meta`: the float type that MXNet would hold it in. Here every float is float32."""
+
+LOSS_OUTPUTS = (
+    "SoftmaxOutput",
+    "Softmax",
+    "SVMOutput",
+    *(f"{k}RegressionOutput" for k in ("Linear", "Logistic", "MAE")),
+)
+"""Their second input is a label, which inference never reads."""
+
+Results = dict[int, Sequence[Value]]
+
+
+def layer_type(node: Node) -> str:
+    """What a node's lowering is registered as."""
+    return f"Custom:{node.attrs.get('op_type')}" if node.op == "Custom" and "Custom" not in _LOWERINGS else node.op
+
+
+def used_inputs(node: Node) -> tuple[Entry, ...]:
+    return node.inputs[:1] if node.op in LOSS_OUTPUTS else node.inputs
+
+
+def needed(symbol: Symbol, heads: Iterable[Entry]) -> list[int]:
+    """The nodes that `heads` are computed from, in order."""
+    wanted = {head.node for head in heads}
+    for index in reversed(range(len(symbol.nodes))):
+        if index in wanted:
+            wanted.update(entry.node for entry in used_inputs(symbol.nodes[index]))
+    return sorted(wanted)
+
+
+def operators(symbol: Symbol, indices: Iterable[int]) -> Iterator[tuple[str, str]]:
+    """Names and layer types, those inside subgraphs too."""
+    for node in (symbol.nodes[index] for index in indices):
+        if not node.is_variable:
+            yield node.name, layer_type(node)
+        for subgraph in node.subgraphs:
+            yield from operators(subgraph, needed(subgraph, subgraph.heads))
+
+
+def result(symbol: Symbol, results: Results, entry: Entry) -> Value:
+    values = results[entry.node]
+    if entry.output >= len(values):
+        raise FormatError(
+            f"output {entry.output} of {symbol.nodes[entry.node].name!r} is used, but it has {len(values)}"
+        )
+    return values[entry.output]
+
+
+def lower_node(b: Builder, symbol: Symbol, results: Results, index: int) -> Sequence[Value]:
+    """Call inside `b.layer`."""
+    node = symbol.nodes[index]
+    inputs = [result(symbol, results, entry) for entry in used_inputs(node)]
+    layer, kind = Layer(node), layer_type(node)
+    lowering = _LOWERINGS[kind]
+    if not _takes(lowering, len(inputs)):
+        raise FormatError(f"it has {len(inputs)} inputs, which this operator never takes")
+    made = lowering(b, layer, *inputs)
+    if kind not in _LOWERINGS.plugged:
+        layer.refuse_unread()
+    results[index] = values = [made] if isinstance(made, Value) else list(made)
+    stretches = any(STRETCHES in x.meta for x in inputs)
+    precision = next((x.meta[PRECISION] for x in inputs if PRECISION in x.meta), None)
+    for value in values:
+        if stretches and b.is_constant(value):
+            value.meta[STRETCHES] = True
+        if precision is not None:
+            value.meta.setdefault(PRECISION, precision)
+    return values
+
+
+@cache
+def _takes(lowering: Lowering, count: int) -> bool:
+    try:
+        inspect.signature(lowering).bind(*[None] * (2 + count))
+    except TypeError:
+        return False
+    return True
+
+
+def lower_subgraph(b: Builder, symbol: Symbol, inputs: Mapping[int, Value]) -> list[Value]:
+    """`inputs` go by their position among the subgraph's variables."""
+    results: Results = {index: [inputs[position]] for position, index in enumerate(symbol.variables())}
+    for index in needed(symbol, symbol.heads):
+        node = symbol.nodes[index]
+        if not node.is_variable:
+            with b.layer(node.name, layer_type(node)):
+                lower_node(b, symbol, results, index)
+    return [result(symbol, results, head) for head in symbol.heads]
+
+
+def as_type(b: Builder, x: Value, dtype: np.dtype[Any]) -> Value:
+    """`x` as MXNet's `dtype`, which for a float of any width is float32 that remembers the width."""
+    if dtype.kind != "f":
+        return b.cast(x, dtype)
+    if dtype != np.float32:
+        b.note(f"{'halves' if dtype == np.float16 else 'doubles'} are computed in float32")
+    y = b.cast(b.cast(x, np.float16) if dtype == np.float16 else x, np.float32)
+    if y.meta.get(PRECISION, np.dtype(np.float32)) != dtype:
+        y = b.op("Identity", y) if y is x else y
+    y.meta[PRECISION] = dtype
+    return y
