@@ -46,7 +46,7 @@ def recurrent(
     """Run one layer over `x`, which is [steps, batch, features], in either direction or both.
 
     `gates` is their order in the weights, `g` being the candidate: "ifgo" and "rzg" for cuDNN's LSTM and GRU.
-    A GRU gives `(1 - z) * g + z * h`, and cuDNN's is `linear_before_reset`. `activations` are ONNX's, for one direction.
+    A GRU gives `(1 - z) * g + z * h`, and cuDNN's is `linear_before_reset`. `activations` are for one direction.
     The state is `[h]`, or `[h, c]` for an LSTM: each [directions, batch, hidden], or [batch, hidden] for one direction.
 
     Returns the outputs, [steps, batch, directions * hidden], and the last state. That has the rank of `initial`, or 3.
