@@ -1,0 +1,105 @@
+"""One node, as a lowering sees it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from model_store.errors import FormatError
+from model_store.formats.onnx.reader import Declared, Kind, Packed
+from model_store.graph.builder import Builder, Operand, Value
+from model_store.graph.shapes import Result
+from model_store.lowerings import LOWERINGS
+from model_store.tensors import Array
+
+lowers = LOWERINGS["onnx"].lowers
+
+
+@dataclass(frozen=True)
+class Body:
+    """A subgraph, which may read the values around it."""
+
+    inputs: Sequence[Declared]
+    lower: Callable[..., list[Value]]
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    type: str
+    """The operator, after its domain and a dot unless that is ONNX's own."""
+    version: int
+    """The opset that it was written for."""
+    attributes: Mapping[str, Any]
+    """Numbers, text, lists of them, arrays, and a `Body` for a subgraph."""
+    kinds: Mapping[str, Kind | None]
+    results: Sequence[Result]
+    """What the file says of each output, which may be nothing."""
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.attributes.get(name, default)
+
+    def need(self, name: str) -> Any:
+        if name not in self.attributes:
+            raise FormatError(f"its attribute {name!r} is missing")
+        return self.attributes[name]
+
+    def changed(self, op_type: str | None = None, /, **attributes: Any) -> "Layer":
+        """With other attributes. None takes one away."""
+        merged = {name: value for name, value in {**self.attributes, **attributes}.items() if value is not None}
+        return replace(self, type=op_type or self.type, attributes=merged)
+
+
+def as_is(b: Builder, layer: Layer, *operands: Operand) -> Sequence[Value]:
+    domain, _, op_type = layer.type.rpartition(".")
+    attributes = {name: _attribute(b, layer, name, not onnx.defs.has(op_type, domain)) for name in layer.attributes}
+    typed = all(operand.dtype is not None for operand in operands if isinstance(operand, Value))
+    inferable = typed and onnx.defs.has(op_type, domain)
+    return b.emit(op_type, operands, attributes, len(layer.results) if inferable else layer.results, domain=domain)
+
+
+def _attribute(b: Builder, layer: Layer, name: str, foreign: bool) -> Any:
+    value, kind = layer.attributes[name], layer.kinds.get(name)
+    if isinstance(value, Body):
+        return b.subgraph([b.placeholder(data_type(item.code), None) for item in value.inputs], value.lower)
+    if isinstance(value, np.ndarray):
+        return tensor_of(value)
+    if kind == Kind.TYPE:
+        return ir.AttrTypeProto(name, ir.serde.from_proto(onnx.TypeProto.FromString(value)))  # type: ignore[arg-type]
+    # With no schema, only the file knows what an empty list is a list of.
+    return ir.convenience.convert_attribute(name, value, ir.AttributeType(kind)) if foreign and kind else value
+
+
+def data_type(code: int) -> ir.DataType | None:
+    try:
+        return ir.DataType(code) or None
+    except ValueError:
+        raise FormatError(f"got data type {code}, which ONNX does not define") from None
+
+
+def array_of(tensor: Array | Packed) -> Array:
+    if not isinstance(tensor, Packed):
+        return tensor
+    proto = onnx.TensorProto(data_type=data_type(tensor.code), dims=tensor.shape)  # type: ignore[arg-type]
+    try:
+        if isinstance(tensor.data, memoryview):
+            proto.raw_data = bytes(tensor.data)
+        else:
+            proto.int32_data.extend(tensor.data.tolist())
+        return onnx.numpy_helper.to_array(proto)
+    except (KeyError, TypeError, ValueError) as error:
+        raise FormatError(f"a tensor's data do not fit its type and its shape, {list(tensor.shape)}: {error}") from None
+
+
+def tensor_of(array: Array) -> ir.TensorProtocol:
+    if array.dtype != object:
+        return ir.Tensor(array)
+    return ir.StringTensor([text.encode() for text in array.flat], shape=ir.Shape(array.shape))
+
+
+def constant(b: Builder, array: Array) -> Value:
+    """In the file's own type, doubles and halves too."""
+    return b.op("Constant", value=tensor_of(array)) if array.dtype == object else b.constant(array, array.dtype)
