@@ -244,7 +244,7 @@ class Builder(Tape):
         graph = self.subgraph(inputs, body)
         results: list[shapes.Result] = [(state.dtype, self.dims(state)) for state in states]
         for output in graph.outputs[carried:]:
-            sizes = [size if self._is_visible(size) else None for size in self.dims(output)]
+            sizes = [size if self.is_visible(size) else None for size in self.dims(output)]
             results.append((output.dtype, [*sizes[:axis], length, *sizes[axis:]]))
         stacked = len(results) - carried
         attributes = {
@@ -258,8 +258,11 @@ class Builder(Tape):
         values = self.emit("Scan", [*states, *sequences], attributes, results)
         return values[:carried], values[carried:]
 
-    def _is_visible(self, size: Size) -> bool:
+    def is_visible(self, size: Size) -> bool:
+        """Whether a size from inside a subgraph means anything outside it."""
         return isinstance(size, int) or all(symbol in self._origins for symbol in size.expr.free_symbols)
+
+    _is_visible = is_visible
 
     def map_rows(self, function: Callable[..., Sequence[Value]], *batches: Value) -> Sequence[Value]:
         """Apply `function` to each row alone, which proves that rows stay apart whatever it does."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
@@ -15,6 +16,8 @@ from model_store.graph.network import Network
 from model_store.graph.shapes import IR_VERSION
 from model_store.graph.sizes import BATCH, Free, Size, Value, has_rank, same, sizes_of
 from model_store.tensors import FREE, Shape, Signature, StatePair, TensorSpec
+
+_FLOATS = (ir.DataType.FLOAT16, ir.DataType.FLOAT, ir.DataType.DOUBLE)
 
 
 def finish(b: Builder, outputs: Mapping[str, Value], state: Sequence[tuple[str, str]] = ()) -> Network:
@@ -32,6 +35,7 @@ def finish(b: Builder, outputs: Mapping[str, Value], state: Sequence[tuple[str, 
         assert value.name is not None
         pairs.append(StatePair(spec_of(value.name, value), _output(b, f"{value.name}.next", following).name))
 
+    _keep_zeros_out_of_pools(b)
     graph = b.graph
     graph.opset_imports.update(b.opsets)
     RemoveUnusedNodesPass()(ir.Model(graph, ir_version=IR_VERSION))
@@ -65,6 +69,18 @@ def _output(b: Builder, name: str, value: Value) -> TensorSpec:
         value.name = name
     b.graph.outputs.append(value)
     return spec_of(name, value, b.tensors[name].spec.layout if name in b.tensors else "NCHW")
+
+
+def _keep_zeros_out_of_pools(b: Builder) -> None:
+    """onnxruntime folds a Pad of zeros into a pool, which then ignores them. It leaves a Pad of -0.0 alone."""
+    for node in b.graph.all_nodes():
+        if node.op_type != "Pad" or not node.inputs[1:] or node.outputs[0].dtype not in _FLOATS:
+            continue
+        fill = b.known(node.inputs[2]) if node.inputs[2:] and node.inputs[2] else np.zeros(())
+        pooled = any(user.op_type in ("AveragePool", "Cast", "MaxPool") for user in node.successors())
+        if pooled and fill is not None and not fill.any():
+            node.resize_inputs(max(len(node.inputs), 3))
+            node.replace_input_with(2, b.constant(-0.0, b.dtype(node.outputs[0])))
 
 
 def _sized_by(state: TensorSpec, output: TensorSpec) -> TensorSpec:

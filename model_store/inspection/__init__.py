@@ -1,0 +1,1 @@
+"""What a folder of old files holds, and what one model is like."""

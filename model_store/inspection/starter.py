@@ -1,0 +1,94 @@
+"""A `model.toml` to start from. What the files do not say is marked as a guess."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from model_store.inspection.sizes import LARGEST, Fit, find_fit
+from model_store.model import Model
+from model_store.tensors import FREE, Shape, TensorSpec
+
+# What most published models of a format expect.
+_USUAL_PIXELS: dict[str, dict[str, Any]] = {
+    "torch7": {"channels": "rgb", "scale": 1 / 255},
+    "mxnet": {"channels": "rgb", "scale": 1.0},
+    "caffe": {"channels": "bgr", "scale": 1.0},
+}
+_OTHER_PIXELS = {"channels": "rgb", "scale": 1 / 255}
+_PIXEL_GUESS = "guess: only the training code knows"
+
+
+def starter_toml(model: Model) -> str:
+    fit = find_fit(model)
+    lines = list(_settings(model, fit))
+    for spec in model.inputs:
+        lines += ["", *_input(model, spec, fit)]
+    if fit and _is_picture(next(iter(model.output_shapes(fit.shapes).values()))):
+        lines += ["", "[output_image]", *_pixels(model, 3)]
+    return "\n".join(lines).strip() + "\n"
+
+
+def _line(key: str, value: object, remark: str | None = None) -> str:
+    # JSON's strings, numbers and lists are TOML's too, but for DEL.
+    text = f"{key} = {json.dumps(value, ensure_ascii=False)}".replace("\x7f", r"\u007f")
+    return f"{text}  # {remark}" if remark else text
+
+
+def _settings(model: Model, fit: Fit | None) -> Iterator[str]:
+    own = model.config.model_dump(mode="json", exclude_unset=True, exclude={"inputs", "output_image"})
+    yield from (_line(key, value) for key, value in own.items() if value is not None)
+    if fit and not model.stateful and (pairs := _state_pairs(model, fit)):
+        yield _line("state", pairs, "guess: these inputs and outputs have the same shapes")
+    if model.labels and "softmax" not in own and fit:
+        last = model.network_for(fit.shapes).layers[-1].type.lower()
+        yield _line("softmax", "softmax" not in last or "log" in last, "guess, from the last layer")
+    if model.source.archive and "handler" not in own:
+        yield "# " + _line("handler", "mms-vision", "only once you have read the archive's code")
+
+
+def _state_pairs(model: Model, fit: Fit) -> list[list[str]]:
+    outputs = model.output_shapes(fit.shapes)
+    pairs = []
+    for spec in model.inputs[1:]:
+        twin = next((name for name, shape in outputs.items() if shape == fit.shapes[spec.name]), None)
+        if twin is None or len(model.outputs) < len(model.inputs):
+            return []
+        del outputs[twin]
+        pairs.append([spec.name, twin])
+    return pairs
+
+
+def _input(model: Model, spec: TensorSpec, fit: Fit | None) -> Iterator[str]:
+    yield "[[inputs]]"
+    yield _line("name", spec.name)
+    yield _line("datatype", spec.datatype or "FP32", None if spec.datatype else "guess")
+    if fit is None:
+        yield "# " + _line("shape", [FREE, 3, 224, 224], "no shape was found to fit; -1 is a free axis")
+        return
+    usual, shape = model.usual_shapes[spec.name], fit.shapes[spec.name]
+    picture = _is_picture(shape)
+    remark = None
+    if FREE in usual[1:] and fit.sizes:
+        low, high = fit.sizes
+        remark = f"guess: {low} {'and larger' if high == LARGEST else f'to {high}'} fit; -1 is a free axis"
+        # A classifier's pictures are resized to one size, and a picture-to-picture network keeps theirs.
+        if high < LARGEST or (picture and not _is_picture(next(iter(model.output_shapes(fit.shapes).values())))):
+            usual = (usual[0], *shape[1:])
+    yield _line("shape", list(usual), remark)
+    if picture:
+        yield from ("", "[inputs.image]", *_pixels(model, min(shape[1], shape[3])))
+
+
+def _pixels(model: Model, channels: int) -> Iterator[str]:
+    usual = _USUAL_PIXELS.get(model.format.name, _OTHER_PIXELS)
+    yield _line("channels", "gray") if channels == 1 else _line("channels", usual["channels"], _PIXEL_GUESS)
+    yield _line("scale", usual["scale"], f"{_PIXEL_GUESS}; value = (pixel * scale - mean) / std")
+    if mean := next((name for name in model.source.files if name == "stat.t7" or "mean" in name.lower()), None):
+        yield _line("mean", mean, "guess: it lies beside the model")
+    else:
+        yield _line("mean", [0] * channels, _PIXEL_GUESS)
+        yield _line("std", [1] * channels, _PIXEL_GUESS)
+
+
+def _is_picture(shape: Shape) -> bool:
+    return len(shape) == 4 and min(shape[1], shape[3]) in (1, 3) and sorted(shape[1:])[1] > 3

@@ -1,0 +1,72 @@
+"""`emeritus export`."""
+
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from model_store.errors import ConfigError, InputError, ModelError, NotFoundError
+from service.cli.options import CacheDir, ModelArgument, Plugins, load_plugins
+from service.logs import printable
+
+if TYPE_CHECKING:
+    from model_store.model import Model
+    from model_store.tensors import Array
+
+
+def export(
+    model: ModelArgument,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.onnx", dir_okay=False, help="What to write.")],
+    cache_dir: CacheDir = None,
+    plugin: Plugins = None,
+) -> None:
+    """Write an ONNX file, once plain onnxruntime has run it and given the model's numbers."""
+    from model_store.model import load
+
+    load_plugins(plugin)
+    if not output.parent.is_dir():
+        raise NotFoundError(f"there is no folder {output.parent}")
+    loaded = load(model, device="cpu", cache_dir=cache_dir)
+    with tempfile.TemporaryDirectory(dir=output.parent, prefix=".export-") as scratch:
+        loaded.export(Path(scratch, output.name))
+        _check(loaded, Path(scratch, output.name))
+        # Weights too large for one file come first, so that the graph is never without them.
+        for written in sorted(Path(scratch).iterdir(), reverse=True):
+            written.replace(output.parent / written.name)
+    print(printable(f"wrote {output}, and ran it in onnxruntime"))
+    for kind, specs in (("input", loaded.inputs), ("output", loaded.outputs)):
+        for spec in specs:
+            print(printable(f"  {kind} {spec.name}: {spec.datatype or 'FP32'} {list(spec.shape or ())}"))
+
+
+def _check(model: "Model", path: Path) -> None:
+    from model_store.reference import Reference
+    from model_store.runtime.plain import run_file
+
+    inputs, expected = _trial(model)
+    got = run_file(path, inputs | model.initial_state(inputs))
+    differences = Reference("", (), tuple(expected.values())).compare({name: got[name] for name in expected})
+    if failed := [str(difference) for difference in differences if not difference.passed]:
+        raise ModelError(f"in plain onnxruntime the exported file gives other numbers: {'; '.join(failed)}")
+
+
+def _trial(model: "Model") -> "tuple[dict[str, Array], dict[str, Array]]":
+    """Inputs that the model takes, and its outputs for them."""
+    import numpy as np
+
+    from model_store.inspection.sizes import find_fit
+
+    fit = find_fit(model)
+    if fit is None:
+        raise ConfigError("no input shape was found to run the file on; give one under [[inputs]] in model.toml")
+    ones = {spec.name: np.ones(fit.shapes[spec.name], spec.dtype) for spec in model.inputs}
+    rng = np.random.default_rng(0)
+    noise = {
+        name: rng.standard_normal(array.shape).astype(array.dtype) if array.dtype.kind == "f" else array
+        for name, array in ones.items()
+    }
+    try:
+        return noise, model.predict(noise)
+    except InputError:  # Indices are often floats, and 1 is one in every framework.
+        return ones, model.predict(ones)

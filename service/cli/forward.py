@@ -1,0 +1,103 @@
+"""The work of `emeritus predict`: forwards, and where their results go."""
+
+import re
+import sys
+import zipfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.progress import track
+
+from model_store.errors import EmeritusError, InputError
+from model_store.model import Model
+from model_store.tensors import Array
+from service.cli.inputs import pictures_in, read_inputs
+from service.codecs import json_text, npy
+
+Files = Mapping[str | None, Path]
+
+
+def run_once(model: Model, files: Files, output: Path | None, top: int, dump: Path | None) -> None:
+    inputs = _read(model, files)
+    outputs = model.predict(inputs)
+    if dump:
+        _dump(model, inputs, dump)
+    if output is None:
+        _print(model, outputs, model.predictions(outputs, top))
+    elif output.suffix.lower() == ".png":
+        output.write_bytes(model.render_picture(next(iter(outputs.values()))))
+    else:
+        _save(output.with_suffix(".npz"), outputs)
+
+
+def run_on_folder(model: Model, files: Files, output: Path | None, top: int) -> None:
+    """One forward for each picture, since their sizes may differ."""
+    (name, folder), *others = ((name, path) for name, path in files.items() if path.is_dir())
+    if others:
+        raise InputError("got several folders, expected one")
+    if output and output.suffix.lower() == ".png":
+        raise InputError("a folder gives several pictures; name a folder with -o")
+    fixed = _read(model, {key: path for key, path in files.items() if key != name})
+    pictures = pictures_in(folder)
+    rows = []
+    for picture in track(
+        pictures, "Predicting", console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+    ):
+        try:
+            outputs = model.predict(fixed | read_inputs(model, name, picture))
+        except EmeritusError as error:
+            raise type(error)(f"{picture.name}: {error}") from None
+        if output and not output.suffix:
+            rendered = model.render_picture(next(iter(outputs.values())))
+            output.mkdir(parents=True, exist_ok=True)
+            (output / f"{picture.name}.png").write_bytes(rendered)
+        else:
+            rows.append(outputs)
+    if not rows:
+        return
+
+    names = [picture.name for picture in pictures]
+    if any(row[key].shape != array.shape for row in rows for key, array in rows[0].items()):
+        raise InputError(
+            "the pictures give outputs of different shapes; give the input a size, or name a folder with -o"
+        )
+    joined = {
+        key: np.stack([row[key][0] if row[key].shape[:1] == (1,) else row[key] for row in rows]) for key in rows[0]
+    }
+    if output:
+        _save(output, joined | {"names": np.array(names)})
+    else:
+        _print(model, joined, model.predictions(joined, top), names=names)
+
+
+def _read(model: Model, files: Files) -> dict[str, Array]:
+    return {key: array for name, path in files.items() for key, array in read_inputs(model, name, path).items()}
+
+
+def _print(model: Model, outputs: Mapping[str, Array], predictions: object, **extra: Any) -> None:
+    answer = {"model": model.source.name, "version": model.source.version, **extra, "outputs": outputs}
+    sys.stdout.buffer.write(json_text.dump(answer | ({"predictions": predictions} if model.labels else {})) + b"\n")
+
+
+def _save(path: Path, arrays: Mapping[str, Array]) -> None:
+    # np.savez takes names as keywords, and an output may be called "file".
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            archive.writestr(f"{name}.npy", npy.write(array))
+
+
+def _dump(model: Model, inputs: Mapping[str, Array], folder: Path) -> None:
+    """Numbered in running order."""
+    tensors = model.network_for({name: array.shape for name, array in inputs.items()}).tensors
+    names = tuple(name for name, tensor in tensors.items() if tensor.kind == "computed")
+    state = tuple(output for _, output in model.config.state if output not in names)
+    config = model.config.model_copy(update={"outputs": names + state, "labels": None})
+    outputs = Model(replace(model.source, config=config), model.device, model.cache).predict(inputs)
+    folder.mkdir(parents=True, exist_ok=True)
+    for position, (name, array) in enumerate(outputs.items(), start=1):
+        plain = re.sub(r"[^\w.-]", "_", name)[:100]
+        (folder / f"{position:0{len(str(len(outputs)))}}-{plain}.npy").write_bytes(npy.write(array))

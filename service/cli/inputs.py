@@ -1,0 +1,73 @@
+"""Inputs named on the command line: files, and folders of pictures."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from model_store.errors import InputError, NotFoundError
+from model_store.listing import children
+from model_store.model import Model
+from model_store.reference import read_npz
+from model_store.tensors import Array
+from service.codecs import json_text
+from service.codecs.files import Kind, read_file, recognise
+from service.codecs.tensors import spec_of
+
+_HEAD_BYTES = 16
+
+
+def name_inputs(model: Model, arguments: Sequence[str]) -> dict[str | None, Path]:
+    """`NAME=FILE`, or `FILE` for the inputs in order. A lone file has no name, since it may hold several inputs."""
+    names = [spec.name for spec in model.inputs]
+    named: dict[str | None, Path] = {}
+    for position, argument in enumerate(arguments):
+        name, equals, file = argument.partition("=")
+        if equals and not Path(argument).exists():
+            key: str | None = spec_of(model.inputs, name).name
+        elif position < len(names):
+            key, file = names[position] if arguments[1:] else None, argument
+        else:
+            raise InputError(f"got {len(arguments)} files, expected {len(names)}; for many pictures, name their folder")
+        if key in named:
+            raise InputError(f"input {key!r} is given twice")
+        if not Path(file).exists():
+            raise NotFoundError(f"there is no file {file}")
+        named[key] = Path(file)
+    return named
+
+
+def read_inputs(model: Model, name: str | None, path: Path) -> dict[str, Array]:
+    data = path.read_bytes()
+    kind = recognise(data)
+    if data.startswith(b"PK"):
+        return _from_npz(model, name, read_npz(data, path.name))
+    if kind is Kind.JSON:
+        document = json_text.parse(data)
+        document = document.get("inputs", document) if isinstance(document, dict) else document
+        values = document if isinstance(document, dict) else {spec_of(model.inputs, name).name: document}
+        return {key: json_text.to_array(key, value, spec_of(model.inputs, key).dtype) for key, value in values.items()}
+    spec = spec_of(model.inputs, name)
+    return {spec.name: read_file(model, spec, kind or Kind.CSV, data)}
+
+
+def _from_npz(model: Model, name: str | None, arrays: dict[str, Array]) -> dict[str, Array]:
+    """By the inputs' names; or as a reference has them, in0, in1, …; or as `np.savez` numbers them."""
+    found = {
+        spec.name: arrays[key]
+        for position, spec in enumerate(model.inputs)
+        for key in (f"arr_{position}", f"in{position}", spec.name)
+        if key in arrays and name in (None, spec.name)
+    }
+    if len(arrays) == 1 and (name or not found):
+        return {spec_of(model.inputs, name).name: next(iter(arrays.values()))}
+    return found or arrays
+
+
+def pictures_in(folder: Path) -> list[Path]:
+    def is_picture(path: Path) -> bool:
+        with path.open("rb") as file:
+            return recognise(file.read(_HEAD_BYTES)) is Kind.PICTURE
+
+    pictures = [path for path in children(folder) if path.is_file() and is_picture(path)]
+    if not pictures:
+        raise InputError(f"{folder} holds no pictures")
+    return pictures

@@ -1,0 +1,105 @@
+"""`emeritus inspect`."""
+
+import json
+import re
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from model_store.errors import EmeritusError, NotFoundError
+from model_store.tensors import Shape
+from service.cli.options import Plugins, load_plugins
+from service.logs import printable
+
+
+def inspect(
+    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Models, or trees of folders to search.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    tree: Annotated[bool, typer.Option("--tree", help="Print the raw objects of a .t7, .params or .nd file.")] = False,
+    init: Annotated[bool, typer.Option("--init", help="Print a model.toml to start from.")] = False,
+    shape: Annotated[
+        list[str] | None, typer.Option(metavar="[NAME=]1,3,224,224", help="Show the layers for this input shape.")
+    ] = None,
+    select: Annotated[str | None, typer.Option(help="Torch7: where the network sits in the saved table.")] = None,
+    plugin: Plugins = None,
+) -> None:
+    """Show what one model is like, or list every model in a tree and whether it can be served."""
+    from rich.console import Console
+    from rich.progress import track
+
+    from model_store.inspection.finder import find_models
+    from model_store.source import locate
+    from service.cli import display
+
+    load_plugins(plugin)
+    if as_json + tree + init > 1:
+        raise typer.BadParameter("choose one of --json, --tree and --init")
+    shapes = [_parse_shape(text) for text in shape or ()]
+    found = [model for path in paths for model in find_models(Path(path) if Path(path).exists() else locate(path))]
+    if not found:
+        raise NotFoundError(f"no models in {', '.join(paths)}")
+    config = {"select": select} if select else {}
+    if tree:
+        return _print_trees(found)
+    if init:
+        return _print_starter(found, config)
+
+    steps = track(found, "Inspecting", console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    reports = [_report(path, config, None if found[1:] else shapes) for path in steps]
+    code = defaultdict(list)
+    for report in reports:
+        for name, digest in report["code"].items():
+            code[digest].append(f"{report['path']}: {name}")
+    if as_json:
+        print(json.dumps({"models": reports, "code": code}, indent=2, default=str))
+    else:
+        display.show(reports, code)
+    raise typer.Exit(not all(report["servable"] for report in reports))
+
+
+def _parse_shape(text: str) -> tuple[str | None, Shape]:
+    name, _, sizes = text.rpartition("=")
+    if not re.fullmatch(r"\[?\d{1,9}(\s*[,x]\s*\d{1,9})*\]?", sizes.strip()):
+        raise typer.BadParameter(f"got {text!r}, expected sizes such as 1,3,224,224", param_hint="--shape")
+    return name or None, tuple(map(int, re.findall(r"\d+", sizes)))
+
+
+def _report(path: Path, config: dict[str, Any], shapes: list[tuple[str | None, Shape]] | None) -> dict[str, Any]:
+    """With `shapes`, even none, the layers too."""
+    from model_store.inspection import report
+    from model_store.model import load
+
+    head = {"path": str(path), "servable": True, "error": None, "code": report.code_inside(path)}
+    # A tree's worth of conversions would push the models in use out of the real cache.
+    with tempfile.TemporaryDirectory() as cache:
+        try:
+            model = load(path, device="cpu", cache_dir=cache, **config)
+        except Exception as error:  # One bad file never stops the rest.
+            cause = str(error) if isinstance(error, EmeritusError) else f"{type(error).__name__}: {error}"
+            return head | {"servable": False, "error": cause, "format": report.format_of(path)}
+        if shapes is None:
+            return head | report.summary(model)
+        named = {name or spec.name: sizes for (name, sizes), spec in zip(shapes, model.inputs, strict=False)}
+        return head | report.summary(model) | report.anatomy(model, named)
+
+
+def _print_trees(files: list[Path]) -> None:
+    from model_store.inspection.tree import tree_lines
+
+    for file in files:
+        for line in tree_lines(file):
+            print(printable(line))
+
+
+def _print_starter(found: list[Path], config: dict[str, Any]) -> None:
+    from model_store.inspection.starter import starter_toml
+    from model_store.model import load
+
+    if found[1:]:
+        raise typer.BadParameter(f"it takes one model, and {len(found)} were found", param_hint="--init")
+    with tempfile.TemporaryDirectory() as cache:
+        print(starter_toml(load(found[0], device="cpu", cache_dir=cache, **config)), end="")

@@ -1,0 +1,41 @@
+"""What the commands that take one model have in common."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from model_store.lowerings import load_plugin
+
+if TYPE_CHECKING:
+    from model_store.model import Model
+
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A folder, an archive, one of a model's files, or an embedded example.")
+]
+Plugins = Annotated[
+    list[str] | None,
+    typer.Option("--plugin", metavar="MODULE", help="A Python module that registers layers. (EMERITUS_PLUGIN)"),
+]
+Device = Annotated[str | None, typer.Option(envvar="EMERITUS_DEVICE", help="auto, cpu, cuda or cuda:N.")]
+CacheDir = Annotated[
+    Path | None, typer.Option(envvar="EMERITUS_CACHE_DIR", metavar="FOLDER", help="Where converted models are kept.")
+]
+
+
+def load_plugins(modules: Iterable[str] | None) -> None:
+    for module in modules or os.environ.get("EMERITUS_PLUGIN", "").replace(",", " ").split():
+        load_plugin(module)
+
+
+def open_model(source: str | Path, device: str | None, cache_dir: Path | None, **config: Any) -> "Model":
+    """Like `model_store.load`, without holding the model to its reference."""
+    from model_store.cache import Cache
+    from model_store.model import Model
+    from model_store.runtime import resolve_devices
+    from model_store.source import open_source
+
+    opened = open_source(source, **config)
+    return Model(opened, resolve_devices(device or opened.config.device or "auto")[0], Cache(cache_dir))
