@@ -46,7 +46,7 @@ class Settings(BaseSettings):
     watch: bool = False
     """Follow changes in the repository."""
     poll_s: Positive = 10
-    """How often --watch lists a repository in object storage."""
+    """How often --watch looks at a repository that sends no events: object storage, or a network mount."""
     max_memory_mb: Positive | None = None
     """A budget for loaded models; the least recently used is evicted."""
     cache_dir: Path = Field(default_factory=lambda: platformdirs.user_cache_path("emeritus"))
@@ -58,12 +58,26 @@ class Settings(BaseSettings):
 
     device: Annotated[str, _AnyCase] = "auto"
     """auto, cpu, cuda, cuda:N, or several joined by commas."""
+    gpu_precision: Annotated[Literal["exact", "tf32", "fp16"], _AnyCase] = "exact"
+    """With tf32 or fp16, GPUs are faster and answers move by about 1e-3."""
     workers: Count | None = None
     """Forwards that may run at once. By default, it follows the cores allowed."""
     isolation: Annotated[Literal["thread", "process"], _AnyCase] = "thread"
     """With process, forwards run in supervised child processes."""
     ray: str | None = None
     """A Ray cluster's address, or local: forwards run there."""
+    ray_min_replicas: Count = 1
+    """The fewest replicas on Ray."""
+    ray_max_replicas: Count = 16
+    """The most replicas on Ray."""
+    ray_replica_cpus: Positive = 1
+    """The CPUs that each replica takes."""
+    ray_models_per_replica: Count = 32
+    """The models that a replica keeps open."""
+    ray_upscale_s: Positive = 5
+    """How long load must last before a replica is added."""
+    ray_downscale_s: Positive = 300
+    """How long a lull must last before a replica is removed."""
 
     max_batch: Count = 32
     """Rows in a batch. A larger request runs alone."""
@@ -108,11 +122,15 @@ class Settings(BaseSettings):
     """With debug, every request is logged."""
 
     @model_validator(mode="after")
-    def _whole_pairs(self) -> Self:
+    def _flags_agree(self) -> Self:
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("--tls-cert and --tls-key go together")
         if self.mms_management_port is not None and self.mms_port is None and not self.sagemaker:
             raise ValueError("--mms-management-port needs --mms-port")
+        if self.ray and self.isolation == "process":
+            raise ValueError("--ray already runs forwards in other processes; leave out --isolation")
+        if self.ray_min_replicas > self.ray_max_replicas:
+            raise ValueError("--ray-min-replicas is more than --ray-max-replicas")
         return self
 
     @property

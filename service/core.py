@@ -1,7 +1,6 @@
 """The one door behind every transport. All of it runs on the event loop."""
 
 import asyncio
-import logging
 import tempfile
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -9,18 +8,20 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
-from model_store.errors import EmeritusError
 from model_store.tensors import Shape
 from service.catalogue import Catalogue
 from service.config import Settings
+from service.entry import Place
 from service.errors import UnavailableError
+from service.loading import Loader
+from service.logs import RequestLog
 from service.metrics import Metrics
 from service.pool import Pool
 from service.request import Answer, Request
 from service.served import ServedModel
+from service.storage import open_storage
+from service.tracing import open_tracing
 from service.uploads import Uploads
-
-log = logging.getLogger(__name__)
 
 STOPPING = "the server is stopping"
 
@@ -32,68 +33,112 @@ class Core:
         self.settings = settings
         self.draining = False
         self.metrics = Metrics()
-        self.catalogue = Catalogue(settings, pool, self.metrics)
+        self.catalogue = Catalogue(settings, open_storage(settings), Loader(settings, pool), self.metrics)
+        self.tracing = open_tracing()
         self._uploads = Uploads(self.catalogue)
+        self._requests = RequestLog()
 
-    async def resolve(self, name: str, version: int | str | None = None) -> ServedModel:
+    async def open(self) -> None:
+        """Look at the repository. Nothing is loaded yet."""
+        await asyncio.to_thread(self._uploads.sweep)
+        await self.catalogue.open()
+
+    async def drain(self) -> None:
+        """Refuse new requests, and return once the accepted ones have been answered."""
+        self.draining = True
+        while not self.catalogue.loader.scheduler.idle or any(
+            entry.demanders or entry.metrics.queue_depth for entry in self.catalogue.entries.values()
+        ):
+            await asyncio.sleep(0.01)
+
+    async def resolve(self, name: str, version: int | str | None = None, deadline: float | None = None) -> ServedModel:
         """The version that takes a request, loaded now if need be. It answers even if it is then unloaded."""
         if self.draining:
             raise UnavailableError(STOPPING)
-        return await self.catalogue.resolve(name, version)
+        entry = self.catalogue.entries.get(name)
+        if entry is not None and entry.default is not None and version in (None, ""):
+            entry.used = time.monotonic()
+            return entry.default
+        return await self.catalogue.resolve(name, version, deadline)
 
     def check_room(self, served: ServedModel, nbytes: int = 0) -> None:
         """Raise `QueueFullError` if `infer` would, so that a refused request's body need not be decoded."""
-        served.check_room(nbytes)
+        served.room.check(nbytes)
 
     def infer(self, served: ServedModel, request: Request) -> asyncio.Future[Answer]:
         """Queue a request, or raise at once. Steps of a sequence run in the order of these calls.
 
         Cancel the future, or the task that awaits it, to abandon the request.
         """
-        return served.submit(request)
+        return served.submit(request) if self.tracing is None else self.tracing.submit(served, request)
 
     async def output_shapes(self, served: ServedModel, shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
-        return await asyncio.to_thread(served.model.output_shapes, shapes)
+        return await served.output_shapes(shapes)
 
     def record(
         self, name: str, protocol: str, status: str, started: float, request_id: str, error: BaseException | None = None
     ) -> None:
         """Count and log an inference request. `status` is the protocol's own; `started` is from `time.monotonic`."""
-        self.metrics.of(name).count_request(protocol, status, time.monotonic() - started)
+        seconds = time.monotonic() - started
+        self.metrics.of(name).count_request(protocol, status, seconds)
+        if error is not None or self._requests.everything:
+            milliseconds = round(seconds * 1000, 3)
+            self._requests.write(
+                error, request_id=request_id, model=name, protocol=protocol, status=status, ms=milliseconds
+            )
 
     def readiness(self) -> dict[str, str]:
         """Why the server is not ready, by model, or under "server". Empty when it is."""
-        return {"server": STOPPING} if self.draining else self.catalogue.obstacles()
+        return {"server": STOPPING} if self.draining else dict(self.catalogue.obstacles)
 
     async def model_ready(self, name: str, version: int | str | None = None) -> bool:
-        """Whether a request would be answered. Raises `NotFoundError` for an unknown model or version."""
-        return await self.catalogue.can_answer(name, version) and not self.draining
+        """Whether a request would be taken. Raises `NotFoundError` for an unknown model or version."""
+        entry = await self.catalogue.find(name)
+        number = entry.number(version)
+        would_load = entry.on_demand and not entry.served and not entry.error(number)
+        return (entry.state(number) == "ready" or would_load) and not self.draining
 
     async def listing(self) -> list[dict[str, Any]]:
         """`name`, `state`, `error`, `format`, the default `version`, and `versions` (numbers) of every model."""
-        return await self.catalogue.listing()
+        await self.catalogue.refresh()
+        return [entry.summary() for _, entry in sorted(self.catalogue.entries.items())]
 
     async def index(self) -> list[dict[str, Any]]:
-        """`name`, `version`, `state` and `error` of every version of every model."""
-        return await self.catalogue.index()
+        """The same for every version of every model."""
+        await self.catalogue.refresh()
+        entries = (entry for _, entry in sorted(self.catalogue.entries.items()))
+        return [entry.summary(version) for entry in entries for version in entry.versions]
 
     async def describe(self, name: str, version: int | str | None = None) -> dict[str, Any]:
         """A model's line of the listing and, if it is loaded, its device, inputs and outputs. Loads nothing."""
-        return await self.catalogue.describe(name, version)
+        entry = await self.catalogue.find(name)
+        return entry.description(entry.number(version))
 
     async def statistics(self, name: str | None = None, version: int | str | None = None) -> list[dict[str, Any]]:
         """Triton's `model_stats`, for every loaded version that matches."""
-        return [served.statistics() for served in await self.catalogue.loaded(name, version)]
+        entries = [await self.catalogue.find(name)] if name else list(self.catalogue.entries.values())
+        wanted = entries[0].number(version) if name else None
+        return [
+            served.statistics()
+            for entry in entries
+            for number, served in entry.served.items()
+            if wanted in (None, number)
+        ]
 
     async def load(self, name: str, path: Path | None = None) -> None:
-        """Load or reload every version. With `path`, which lies inside the repository, serve that under `name`."""
-        await self.catalogue.load(name, path)
+        """Load or reload every version. With `path`, inside the repository, serve that under `name` until unloaded."""
+        if self.draining:
+            raise UnavailableError(STOPPING)
+        place = None if path is None else Place(*await asyncio.to_thread(self.catalogue.storage.within, path))
+        await self.catalogue.load(name, place)
 
     async def unload(self, name: str) -> None:
         await self.catalogue.unload(name)
 
     def staging(self, name: str) -> AbstractAsyncContextManager[Path]:
         """An empty folder to write an upload into, removed afterwards. Refuses a name that cannot be a model's."""
+        if self.draining:
+            raise UnavailableError(STOPPING)
         return self._uploads.staging(name)
 
     async def upload(self, name: str, staged: Path) -> ServedModel:

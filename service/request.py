@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from model_store.errors import InputError
 from model_store.tensors import Array
@@ -34,6 +34,13 @@ class Step:
         return cls(text, start, end)
 
 
+class BatchTimes(NamedTuple):
+    started: float
+    finished: float
+    requests: int
+    rows: int
+
+
 @dataclass(slots=True)
 class Request:
     inputs: Mapping[str, Array]
@@ -46,3 +53,5 @@ class Request:
     traceparent: str | None = None
     gone: Callable[[], bool] | None = None
     """Asked just before the forward, for a transport that cannot cancel the answer when its caller leaves."""
+    batch: BatchTimes | None = None
+    """Set by the core once the request has been answered."""

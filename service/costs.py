@@ -1,0 +1,48 @@
+"""What forwards of one program and one shape of row have cost, and the batch size that follows."""
+
+from collections import defaultdict, deque
+
+SAMPLES = 5
+ENOUGH_SAMPLES = 3
+REVIEW_EVERY = 16
+PROBE_EVERY = 8 * REVIEW_EVERY
+
+WORTHWHILE = 0.9
+"""A larger batch must bring a row's cost below this share of a smaller one's."""
+OVERHEAD_S = 200e-6
+"""About what a forward costs the server beyond the worker's own time."""
+BRIEF_S = 2e-3
+"""A forward this short keeps nobody waiting."""
+
+
+class Costs:
+    def __init__(self) -> None:
+        self.batch_rows = 2
+        """The most rows worth joining."""
+        self.brief = False
+        """Whether some forward has been brief."""
+        # By the power of two that holds a batch: 1 row, 2, 3 to 4, 5 to 8 and so on.
+        self._row_seconds: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=SAMPLES))
+        self._forwards = 0
+
+    def observe(self, rows: int, seconds: float) -> None:
+        samples = self._row_seconds[(rows - 1).bit_length()]
+        samples.append((seconds + OVERHEAD_S) / rows)
+        self.brief |= seconds < BRIEF_S
+        self._forwards += 1
+        if len(samples) == ENOUGH_SAMPLES or self._forwards % REVIEW_EVERY == 0:
+            self._review()
+
+    def _review(self) -> None:
+        medians = {
+            power: sorted(samples)[len(samples) // 2]
+            for power, samples in self._row_seconds.items()
+            if len(samples) >= ENOUGH_SAMPLES
+        }
+        if not medians:
+            return
+        cheapest = min(medians.values())
+        best = min(power for power, seconds in medians.items() if seconds * WORTHWHILE <= cheapest)
+        # Costs drift with the load, so a size that did not pay is tried again now and then.
+        try_larger = best + 1 not in medians or self._forwards % PROBE_EVERY == 0
+        self.batch_rows = max(1 << (best + try_larger), int(BRIEF_S / cheapest))

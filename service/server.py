@@ -1,0 +1,139 @@
+"""The life of the server process: start the pool and the listeners, load, wait for a signal, drain."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import resource
+import signal
+import sys
+import time
+from typing import NoReturn, Protocol
+
+import psutil
+import uvloop
+
+from model_store import __version__, lowerings
+from service import logs
+from service.access import Access
+from service.banner import banner
+from service.config import Settings
+from service.core import Core
+from service.errors import StartError
+from service.grpc import GrpcListener
+from service.http import HttpListener
+from service.pool import make_pool
+from service.watching import Watcher
+
+LAST_REPLIES_S = 0.5
+"""What the listeners get to finish writing, even when the drain has used all its time."""
+
+log = logging.getLogger(__name__)
+
+
+class Listener(Protocol):
+    @property
+    def port(self) -> int: ...
+
+    async def start(self) -> None: ...
+
+    async def stop(self, grace_s: float) -> None: ...
+
+
+def run(settings: Settings) -> NoReturn:
+    logs.configure(settings.log_format, settings.log_level)
+    # A connection takes a descriptor, and a model a few.
+    with contextlib.suppress(ValueError, OSError):
+        hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    lowerings.load_installed_plugins()
+    for module in settings.plugin:
+        lowerings.load_plugin(module)
+    # Collections then pass over all that was imported, and pause requests less.
+    gc.freeze()
+    uvloop.new_event_loop().run_until_complete(_serve(settings))
+    # A normal exit would wait for threads that are converting or running what nobody wants any more.
+    sys.stdout.flush()
+    logging.shutdown()
+    os._exit(0)
+
+
+async def _serve(settings: Settings) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+        pool = make_pool(settings)
+        core = Core(settings, pool)
+        if core.tracing is not None:
+            stack.push_async_callback(asyncio.to_thread, core.tracing.close)
+        await core.open()
+        stack.push_async_callback(pool.close)
+        await pool.start()
+        signalled = _catch_signals()
+        listeners: dict[str, Listener] = {}
+        stack.push_async_callback(_drain, core, listeners, signalled)
+        for title, listener in _listeners(core).items():
+            try:
+                await listener.start()
+            except OSError as error:
+                raise StartError(f"the {title} listener cannot start on {settings.host}: {error}") from None
+            listeners[title] = listener
+
+        async def work() -> None:
+            await _load(core, {title: listener.port for title, listener in listeners.items()}, pool.devices)
+            await (Watcher(core.catalogue, settings.poll_s).run() if settings.watch else asyncio.Future())
+
+        working, waiting = asyncio.create_task(work()), asyncio.create_task(signalled.get())
+        await asyncio.wait([working, waiting], return_when=asyncio.FIRST_COMPLETED)
+        waiting.cancel()
+        if not working.cancel():
+            working.result()
+
+
+def _listeners(core: Core) -> dict[str, Listener]:
+    access = Access(core.settings)
+    return {"HTTP": HttpListener(core, access), "gRPC": GrpcListener(core, access)}
+
+
+def _catch_signals() -> asyncio.Queue[None]:
+    signalled: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.put_nowait, None)
+    return signalled
+
+
+async def _load(core: Core, ports: dict[str, int], devices: list[str]) -> None:
+    await core.catalogue.load_wanted()
+    failures = core.catalogue.obstacles
+    if failures and core.settings.strict:
+        causes = "".join(f"\n  {name}: {reason}" for name, reason in failures.items())
+        raise StartError(f"--strict is on, and not every model loaded:{causes}")
+    for name in failures.keys() - core.catalogue.entries.keys():
+        log.warning("model failed to load", extra=logs.fields(model=name, error=failures[name]))
+    if core.settings.log_format == "text":
+        print(banner(core, ports, devices), flush=True)
+    details = {f"{title.lower().replace(' ', '_')}_port": port for title, port in ports.items()}
+    log.info(
+        "Emeritus %s started in %.1f s",
+        __version__,
+        _age_s(),
+        extra=logs.fields(host=core.settings.host, **details, ready=not failures),
+    )
+
+
+def _age_s() -> float:
+    return time.time() - psutil.Process().create_time()
+
+
+async def _drain(core: Core, listeners: dict[str, Listener], signalled: asyncio.Queue[None]) -> None:
+    """The listeners stay up meanwhile, to say that the server is not ready. A second signal ends the wait."""
+    ends = time.monotonic() + core.settings.drain_s
+    drained, hurried = asyncio.create_task(core.drain()), asyncio.create_task(signalled.get())
+    if listeners:
+        log.info("stopping")
+    await asyncio.wait([drained, hurried], timeout=core.settings.drain_s, return_when=asyncio.FIRST_COMPLETED)
+    if not drained.done():
+        log.warning("stopping before every request has been answered")
+    grace_s = max(ends - time.monotonic() if drained.done() else 0, LAST_REPLIES_S)
+    drained.cancel()
+    hurried.cancel()
+    await asyncio.gather(*(listener.stop(grace_s) for listener in listeners.values()))

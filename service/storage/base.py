@@ -1,0 +1,49 @@
+"""The seam between the catalogue and wherever the repository lies."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+from model_store.source import Source
+from service.errors import ForbiddenError
+
+
+class Storage(ABC):
+    """Methods block, but for `listen`, and raise `UnavailableError` while the repository is out of reach."""
+
+    title: str
+    settle_s: float
+    """How long a model's files must lie unchanged before they are taken for whole."""
+    folder: Path | None = None
+    """The folder that uploads are staged in, if it takes any."""
+
+    @abstractmethod
+    def scan(self) -> dict[str, list[int]]:
+        """Every model's versions, lowest first."""
+
+    @abstractmethod
+    def versions(self, name: str) -> list[int]:
+        """`scan` for one model. Empty if there is none of that name."""
+
+    @abstractmethod
+    def open(self, name: str, version: int, **overrides: Any) -> Source: ...
+
+    @abstractmethod
+    def stamp(self, name: str) -> Hashable:
+        """Changes whenever one of a model's files does."""
+
+    def is_being_written(self, name: str) -> bool:
+        return False
+
+    async def listen(self, changed: Callable[[], None]) -> None:
+        """Call back whenever something may have changed. Returns at once if there is no telling."""
+        return
+
+    def upload_folder(self, name: str) -> Path:
+        """The folder that holds, or would hold, a model's versions."""
+        raise ForbiddenError(f"{self.title} takes no uploads through this server; put the files there yourself")
+
+    def within(self, path: Path) -> tuple["Storage", str]:
+        """The one model at a path inside the repository, and its name there."""
+        raise ForbiddenError(f"models in {self.title} are loaded by name, not by path")

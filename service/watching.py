@@ -1,0 +1,84 @@
+"""`--watch`: keeps what is served in step with the repository."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Hashable
+
+from model_store.errors import EmeritusError
+from service.catalogue import Catalogue
+from service.entry import Entry
+from service.logs import fields
+
+log = logging.getLogger(__name__)
+
+
+class Watcher:
+    def __init__(self, catalogue: Catalogue, poll_s: float) -> None:
+        self._catalogue = catalogue
+        self._storage = catalogue.storage
+        self._poll_s = poll_s
+        self._stirred = asyncio.Event()
+        self._unsettled: dict[str, Hashable] = {}
+        self._following: dict[str, asyncio.Task[None]] = {}
+        self._reachable = True
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as self._tasks:
+            self._tasks.create_task(self._listen())
+            while True:
+                self._stirred.clear()
+                await self._look()
+                await asyncio.sleep(self._storage.settle_s)
+                if not self._unsettled:
+                    # Network mounts and object stores send no events.
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(self._stirred.wait(), self._poll_s - self._storage.settle_s)
+
+    async def _listen(self) -> None:
+        try:
+            await self._storage.listen(self._stirred.set)
+        except (OSError, RuntimeError) as error:
+            log.warning("the repository sends no events, so it is only polled", extra=fields(error=str(error)))
+
+    async def _look(self) -> None:
+        try:
+            await self._catalogue.scan()
+            entries = [entry for entry in self._catalogue.entries.values() if self._is_followed(entry)]
+            changed = await asyncio.to_thread(self._changed, entries)
+        except (EmeritusError, OSError) as error:
+            if self._reachable:
+                log.warning("the repository is out of reach; loaded models go on", extra=fields(error=str(error)))
+            self._reachable, self._unsettled = False, {}
+            return
+        if not self._reachable:
+            log.info("the repository is back")
+        settled = [name for name, stamp in changed.items() if stamp is not None and self._unsettled.get(name) == stamp]
+        for name in settled:
+            self._following[name] = self._tasks.create_task(self._follow(name, changed.pop(name)))
+        self._reachable, self._unsettled = True, changed
+
+    def _is_followed(self, entry: Entry) -> bool:
+        if entry.place.storage is not self._storage or entry.name in self._following:
+            return False
+        wanted = self._catalogue.mode == "all" or entry.name in self._catalogue.obstacles or bool(entry.errors)
+        return bool(entry.served) or (wanted and not entry.dismissed and not entry.on_demand)
+
+    def _changed(self, entries: list[Entry]) -> dict[str, Hashable]:
+        """The stamps that differ from those loaded; None for files that are still being written."""
+        return {
+            entry.name: None if self._storage.is_being_written(entry.name) else stamp
+            for entry in entries
+            if (stamp := self._storage.stamp(entry.name)) != entry.stamp
+        }
+
+    async def _follow(self, name: str, stamp: Hashable) -> None:
+        try:
+            # The loader has logged a failure, and the listing shows it.
+            with contextlib.suppress(EmeritusError, OSError):
+                if await asyncio.to_thread(self._storage.versions, name):
+                    await self._catalogue.load(name, if_still=stamp)
+                else:
+                    await self._catalogue.unload(name)
+        finally:
+            del self._following[name]
