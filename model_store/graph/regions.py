@@ -7,6 +7,7 @@ import numpy as np
 
 from model_store.graph import boxes
 from model_store.graph.builder import Builder, Value
+from model_store.graph.formulas import round_away
 from model_store.tensors import Array
 
 
@@ -36,6 +37,15 @@ def shift_anchors(b: Builder, deltas: Value, anchors: Value) -> Value:
     return boxes.decode(b, deltas, boxes.to_centred(b, b.op("Add", anchors, [0.0, 0.0, 1.0, 1.0])))
 
 
+def propose(b: Builder, scores: Value, deltas: Value, shapes: Array, stride: int) -> tuple[Value, Value]:
+    """For one image, every anchor's unclipped corners and its score, which is in the second half of the channels."""
+    b.rank(scores, allowed=(4,))
+    b.expect_size(scores, 0, 1, "images")
+    b.expect_size(deltas, 1, 4 * len(shapes), "channels")
+    corners = shift_anchors(b, b.reshape(by_anchor(b, deltas, 4), [-1, 4]), anchor_grid(b, scores, shapes, stride))
+    return corners, b.reshape(by_anchor(b, b.narrow(scores, 1, len(shapes), len(shapes)), 1), [-1])
+
+
 def _image_of(b: Builder, x: Value, regions: Value) -> Value:
     return b.check_range(b.cast(b.narrow(regions, 1, 0, 1), np.int64), 0, b.dim(x, 0) - 1, "a region's image")
 
@@ -52,8 +62,7 @@ def position_sensitive_pool(b: Builder, x: Value, regions: Value, channels: int,
     b.rank(x, allowed=(4,))
     b.expect_size(x, 1, channels * bins * bins, "channels")
     (images, _, height, width), count = b.dims(x), b.dim(regions, 0)
-    corners = b.narrow(regions, 1, 1, 4)
-    corners = b.op("Mul", b.op("Sign", corners), b.op("Floor", b.op("Add", b.op("Abs", corners), 0.5)))
+    corners = round_away(b, b.narrow(regions, 1, 1, 4))
     corners = b.op("Mul", b.op("Add", corners, [0.0, 0.0, 1.0, 1.0]), scale)
 
     def shares(column: int, axis: int) -> Value:

@@ -1,4 +1,4 @@
-"""Caffe's binary files: the blobs of a caffemodel, and mean pictures. Only fields that every fork agrees on are read."""
+"""The blobs of a caffemodel, and mean pictures. Only fields that every fork agrees on are read."""
 
 import math
 

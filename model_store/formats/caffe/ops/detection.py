@@ -78,10 +78,8 @@ def _by_image_and_class(b: Builder, rows: Value, kept: Value) -> Value:
 def proposal(b: Builder, layer: Layer, scores: Value, deltas: Value, info: Value) -> list[Value]:
     """As in PVANET's fork. `info` is the image's height, width and one or two scales."""
     param = layer.param("proposal")
-    b.expect_size(scores, 0, 1, "images")
     shapes = regions.anchor_shapes(param.integer("base_size", 16), param.reals("ratio"), param.reals("scale"))
-    anchors = regions.anchor_grid(b, scores, shapes, param.integer("feat_stride", 16))
-    corners = regions.shift_anchors(b, b.reshape(regions.by_anchor(b, deltas, 4), [-1, 4]), anchors)
+    corners, scores = regions.propose(b, scores, deltas, shapes, param.integer("feat_stride", 16))
     last_scale = min(b.size(info, -1), 4) - 1
     info = b.reshape(info, [-1])
     corners = b.op("Max", b.op("Min", corners, b.op("Sub", b.op("Gather", info, [1, 0, 1, 0]), 1.0)), 0.0)
@@ -89,7 +87,6 @@ def proposal(b: Builder, layer: Layer, scores: Value, deltas: Value, info: Value
     low, high = boxes.halves(b, corners)
     least = b.op("Mul", b.op("Gather", info, [last_scale, 2]), float(param.integer("min_size", 16)))
     large = b.cast(b.op("GreaterOrEqual", b.op("Add", b.op("Sub", high, low), 1.0), least), np.float32)
-    scores = b.reshape(regions.by_anchor(b, b.narrow(scores, 1, len(shapes), len(shapes)), 1), [-1])
     scores = b.op("Mul", scores, b.op("ReduceMin", large, [1], keepdims=0))
     scores, order = boxes.best_first(b, scores, param.integer("pre_nms_topn", 6000))
     corners, limit = boxes.take(b, corners, order), param.integer("post_nms_topn", 300)

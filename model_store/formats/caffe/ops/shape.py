@@ -9,7 +9,8 @@ from model_store.errors import FormatError, ShapeError, UnsupportedError
 from model_store.formats.caffe.net import DATA_LAYERS, Layer
 from model_store.graph import boxes
 from model_store.graph.builder import Builder, Value
-from model_store.graph.sizes import Size, product, quotient
+from model_store.graph.formulas import shuffle_channels
+from model_store.graph.sizes import Size, product
 from model_store.lowerings import LOWERINGS
 
 lowers = LOWERINGS["caffe"].lowers
@@ -116,9 +117,7 @@ def tile(b: Builder, layer: Layer, x: Value) -> Value:
 
 @lowers("ShuffleChannel")
 def shuffle_channel(b: Builder, layer: Layer, x: Value) -> Value:
-    group, sizes = layer.param("shuffle_channel").integer("group", 1), b.dims(x)
-    grouped = b.reshape(x, [sizes[0], group, quotient(b.dim(x, 1), group), *sizes[2:]])
-    return b.reshape(b.move_axis(grouped, 1, 2), sizes)
+    return shuffle_channels(b, x, layer.param("shuffle_channel").integer("group", 1))
 
 
 @lowers("BatchReindex")

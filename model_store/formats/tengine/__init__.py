@@ -1,0 +1,1 @@
+"""Tengine: version 2 of the tmfile."""

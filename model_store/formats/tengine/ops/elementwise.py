@@ -1,0 +1,154 @@
+"""Functions of each number, or of each pair."""
+
+from functools import partial, reduce
+
+import numpy as np
+
+from model_store.errors import ShapeError, UnsupportedError
+from model_store.formats.tengine.ops.layouts import any_layout, channels_first, per_channel
+from model_store.formats.tengine.reader import Layer
+from model_store.graph import layout
+from model_store.graph.builder import Builder, Value
+from model_store.graph.formulas import round_away
+from model_store.graph.sizes import Free, product, same
+from model_store.lowerings import LOWERINGS
+
+lowers = LOWERINGS["tengine"].lowers
+
+_ONE_TO_ONE = {
+    **{name: name for name in ("Ceil", "Gelu", "HardSwish", "Mish", "Reciprocal", "Sigmoid", "Softplus", "Tanh")},
+    "AbsVal": "Abs",
+    "Logistic": "Sigmoid",
+}
+_UNARY = "Abs Neg Floor Ceil Square Sqrt Rsqrt Exp Log Sin Cos Tan Asin Acos Atan Reciprocal Tanh"
+_ELTWISE_OF_ONE = {7: "Rsqrt", 11: "Log", 12: "Exp", 13: "Sqrt", 14: "Floor", 15: "Square"}
+_ELTWISE_OF_TWO = {0: "Mul", 1: "Mul", 2: "Add", 3: "Add", 4: "Sub", 5: "Sub", 6: "Max", 8: "Min", 10: "Div", 16: "Pow"}
+_POWER = 17
+
+
+def _apply(b: Builder, function: str, x: Value) -> Value:
+    if function == "Square":
+        return b.op("Mul", x, x)
+    return b.op("Reciprocal", b.op("Sqrt", x)) if function == "Rsqrt" else b.op(function, x)
+
+
+@lowers(*_ONE_TO_ONE)
+@any_layout
+def one_to_one(b: Builder, layer: Layer, x: Value) -> Value:
+    return b.op(_ONE_TO_ONE[layer.type], x)
+
+
+@lowers("Cast", "Dropout", "Noop")
+def unchanged(b: Builder, layer: Layer, x: Value, *_: Value) -> Value:
+    # Every result is cast to its tensor's type.
+    return x
+
+
+@lowers("Unary")
+@any_layout
+def unary(b: Builder, layer: Layer, x: Value) -> Value:
+    functions = dict(enumerate(_UNARY.split()))
+    if layer["type"] not in functions:
+        raise UnsupportedError(f"got type {layer['type']}, expected 0 to {len(functions) - 1}")
+    return _apply(b, functions[layer["type"]], x)
+
+
+@lowers("ReLU")
+@any_layout
+def relu(b: Builder, layer: Layer, x: Value) -> Value:
+    return b.op("LeakyRelu", x, alpha=layer["slope"]) if layer["slope"] else b.op("Relu", x)
+
+
+@lowers("Clip", "ReLU1", "ReLU6")
+@any_layout
+def clip(b: Builder, layer: Layer, x: Value) -> Value:
+    return b.op("Clip", x, *({"ReLU1": (-1, 1), "ReLU6": (0, 6)}.get(layer.type) or (layer["min"], layer["max"])))
+
+
+@lowers("Elu")
+@any_layout
+def elu(b: Builder, layer: Layer, x: Value) -> Value:
+    return b.op("Elu", x, alpha=layer["alpha"])
+
+
+@lowers("Selu")
+@any_layout
+def selu(b: Builder, layer: Layer, x: Value) -> Value:
+    return b.op("Selu", x, alpha=layer["alpha"], gamma=layer["gain"])
+
+
+@lowers("HardSigmoid")
+@any_layout
+def hard_sigmoid(b: Builder, layer: Layer, x: Value) -> Value:
+    return b.op("HardSigmoid", x, alpha=layer["alpha"], beta=layer["beta"])
+
+
+@lowers("Threshold")
+@any_layout
+def threshold(b: Builder, layer: Layer, x: Value) -> Value:
+    return b.cast(b.op("Greater", x, layer["threshold"]), np.float32)
+
+
+@lowers("Round")
+@any_layout
+def round_(b: Builder, layer: Layer, x: Value) -> Value:
+    return round_away(b, x)
+
+
+@lowers("PReLU")
+@channels_first
+def prelu(b: Builder, layer: Layer, x: Value, slopes: Value) -> Value:
+    return b.op("PRelu", x, per_channel(b, slopes, x))
+
+
+def _bulk(b: Builder, x: Value, first_axis: int) -> int:
+    """Enough of a count of elements to tell which operand is broadcast."""
+    return int(product(2 if isinstance(size, Free) else size for size in b.dims(x)[first_axis:]))
+
+
+def _combine(b: Builder, layer: Layer, function: str, x: Value, other: Value) -> Value:
+    """Tengine goes by counts of elements. The result has the shape of the larger operand."""
+    alike = b.rank(x) == b.rank(other) > 1
+    if _bulk(b, x, alike) < _bulk(b, other, alike):
+        x, other = other, x
+        if function in ("Sub", "Div", "Pow"):
+            b.note(f"layer {layer.name!r} swaps its operands as Tengine does, because the second is the larger")
+    if same(b.count(other), 1):
+        other = b.reshape(other, [])
+    elif same(b.count(other), b.count(x)):
+        other = b.reshape(other, b.dims(x))
+    elif not layer.channels_last and b.rank(x) == 4 != b.rank(other) and same(b.count(other), b.dim(x, 1)):
+        other = per_channel(b, other, x)
+    elif not layer.channels_last and b.rank(x) == 4 and b.rank(other) == 2 and same(b.dim(other, 1), b.dim(x, 1)):
+        other = b.unsqueeze(other, 2, 3)
+    if b.rank(other) > b.rank(x):
+        raise ShapeError(f"got ranks {b.rank(x)} and {b.rank(other)}, which Tengine does not broadcast")
+    return layout.elementwise(b, partial(b.op, function), x, other)
+
+
+@lowers("Eltwise")
+def eltwise(b: Builder, layer: Layer, x: Value, *others: Value) -> Value:
+    kind = layer["type"]
+    if kind in _ELTWISE_OF_TWO and len(others) == 1:
+        return _combine(b, layer, _ELTWISE_OF_TWO[kind], x, others[0])
+    if kind in _ELTWISE_OF_ONE:
+        return layout.elementwise(b, partial(_apply, b, _ELTWISE_OF_ONE[kind]), x)
+    if kind != _POWER:
+        raise UnsupportedError(f"Tengine has no type {kind} for {1 + len(others)} inputs")
+    return b.op("Pow", b.op("Add", b.op("Mul", x, layer["scale"]), layer["shift"]), layer["power"])
+
+
+@lowers("BroadMul", "Max", "Min")
+def pairwise(b: Builder, layer: Layer, x: Value, other: Value) -> Value:
+    return _combine(b, layer, layer.type.removeprefix("Broad"), x, other)
+
+
+@lowers("SquaredDifference")
+def squared_difference(b: Builder, layer: Layer, x: Value, other: Value) -> Value:
+    return layout.elementwise(b, lambda y, z: _apply(b, "Square", b.op("Sub", y, z)), x, other)
+
+
+@lowers("AddN", "Mean")
+def add_all(b: Builder, layer: Layer, *terms: Value) -> Value:
+    total = reduce(partial(layout.elementwise, b, partial(b.op, "Add")), terms)
+    return b.op("Div", total, float(len(terms))) if layer.type == "Mean" else total

@@ -1,0 +1,85 @@
+"""Normalisation, and scaling by channel."""
+
+from model_store.errors import UnsupportedError
+from model_store.formats.tengine.ops.layouts import channels_first, per_channel
+from model_store.formats.tengine.reader import Layer
+from model_store.graph import windows
+from model_store.graph.builder import Builder, Value
+from model_store.lowerings import LOWERINGS
+
+lowers = LOWERINGS["tengine"].lowers
+
+
+@lowers("BatchNorm")
+@channels_first
+def batch_norm(b: Builder, layer: Layer, x: Value, gain: Value, shift: Value, mean: Value, variance: Value) -> Value:
+    channels = b.count(mean)
+    b.expect_size(x, 1, channels, "channels")
+    if layer["caffe_flavor"]:
+        gain, shift = b.full([channels], 1), b.full([channels])
+    mean, variance = (b.op("Mul", total, layer["rescale"] and 1 / layer["rescale"]) for total in (mean, variance))
+    parts = (b.reshape(part, [channels]) for part in (gain, shift, mean, variance))
+    return b.op("BatchNormalization", x, *parts, epsilon=layer["eps"])
+
+
+@lowers("Scale")
+@channels_first
+def scale(b: Builder, layer: Layer, x: Value, gain: Value, shift: Value | None = None) -> Value:
+    # A computed gain, as in SENet, has a row for each image.
+    by_row = [*b.dims(x)[:2], *[1] * (b.rank(x) - 2)]
+    y = b.op("Mul", x, per_channel(b, gain, x) if b.is_constant(gain) else b.reshape(gain, by_row))
+    return y if shift is None else b.op("Add", y, per_channel(b, shift, x))
+
+
+@lowers("Bias")
+@channels_first
+def bias(b: Builder, layer: Layer, x: Value, shift: Value) -> Value:
+    return b.op("Add", x, per_channel(b, shift, x))
+
+
+@lowers("InstanceNorm")
+@channels_first
+def instance_norm(b: Builder, layer: Layer, x: Value, gain: Value, shift: Value) -> Value:
+    b.rank(x, allowed=(3, 4))
+    b.expect_size(x, 1, b.count(gain), "channels")
+    return b.op("InstanceNormalization", x, b.reshape(gain, [-1]), b.reshape(shift, [-1]), epsilon=layer["eps"])
+
+
+@lowers("LayerNorm")
+def layer_norm(b: Builder, layer: Layer, x: Value, gain: Value, shift: Value) -> Value:
+    sizes = b.dims(x)[-max(sum(size != 1 for size in b.dims(gain)), 1) :]
+    gain, shift = b.reshape(gain, sizes), b.reshape(shift, sizes)
+    return b.op("LayerNormalization", x, gain, shift, axis=-len(sizes), epsilon=layer["eps"])
+
+
+@lowers("LRN")
+@channels_first
+def lrn(b: Builder, layer: Layer, x: Value) -> Value:
+    if layer["region"]:
+        raise UnsupportedError("Tengine normalises only across channels")
+    b.rank(x, allowed=(4,))
+    # Unlike Caffe, Tengine adds k to every square, and 1 to their sum.
+    squares = b.reshape(b.op("Add", b.op("Mul", x, x), layer["k"]), [b.dim(x, 0), 1, b.dim(x, 1), -1])
+    pads = [layer["size"] // 2, 0]
+    total = b.reshape(windows.sum_pool(b, squares, [2 * pads[0] + 1, 1], [1, 1], pads, pads), b.dims(x))
+    base = b.op("Add", b.op("Mul", total, layer["alpha"] / layer["size"]), 1.0)
+    return b.op("Mul", x, b.op("Pow", base, -layer["beta"]))
+
+
+@lowers("L2Normalization")
+@channels_first
+def l2_normalization(b: Builder, layer: Layer, x: Value) -> Value:
+    return b.op("Div", x, b.op("ReduceL2", x, [1]))
+
+
+@lowers("Normalize")
+@channels_first
+def normalize(b: Builder, layer: Layer, x: Value, gain: Value) -> Value:
+    if layer["across_spatial"] or layer["channel_shared"]:
+        raise UnsupportedError("Tengine computes nothing with across_spatial or channel_shared")
+    return b.op("Mul", b.op("Div", x, b.op("ReduceL2", x, [1])), per_channel(b, gain, x))
+
+
+@lowers("Softmax", "LogSoftmax")
+def softmax(b: Builder, layer: Layer, x: Value) -> Value:
+    return b.op(layer.type, x, axis=b.axis(x, layer["axis"]))
