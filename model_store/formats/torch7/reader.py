@@ -181,6 +181,8 @@ class _Reader:
                 if (element := (yield)) is not None:
                     instance[position + 1] = element
             return instance
+        if instance.type == "torch.Timer":  # nn.Profile's, which writes nothing
+            return instance
         if instance.type == "nn.GPU" or (instance.type == "nn.DataParallelTable" and instance.version >= 2):
             yield  # the devices that it ran on
         fields = yield

@@ -1,0 +1,123 @@
+"""A saved Torch7 network, as `evaluate()` and `float()` would leave it."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+import model_store.formats.torch7.ops  # noqa: F401
+from model_store.adapter import Adapter
+from model_store.config import ModelConfig
+from model_store.errors import ConfigError, LimitError, UnsupportedError
+from model_store.formats.torch7.checkpoint import Checkpoint, find_checkpoint
+from model_store.formats.torch7.inputs import MAX_INPUTS, guess_inputs
+from model_store.formats.torch7.layer import Layer
+from model_store.formats.torch7.memory import Tensor, unrolled, values_of
+from model_store.formats.torch7.objects import Function, Table
+from model_store.formats.torch7.run import REGISTRY, Finished, Run
+from model_store.formats.torch7.tree import build_tree, graph_nodes
+from model_store.graph.builder import Builder, Value, unknown_outputs
+from model_store.tensors import TensorSpec, numbered_names
+
+
+def open_model(files: Mapping[str, memoryview], config: ModelConfig) -> Adapter:
+    return Torch7Adapter(find_checkpoint(files, config.select), config.outputs or ())
+
+
+class Torch7Adapter(Adapter):
+    names_inputs = False
+
+    def __init__(self, checkpoint: Checkpoint, outputs: Sequence[str]) -> None:
+        self.details = checkpoint.details
+        self.network = build_tree(checkpoint.network)
+        layers = list(self.network.walk())
+        self.wanted = _find_layers(layers, outputs)
+        if self.wanted:
+            layers = layers[
+                : 1 + max(map({layer: at for at, layer in enumerate(layers)}.__getitem__, self.wanted.values()))
+            ]
+            layers += _containers_of(layers[-1], self.network)
+        if causes := _obstacles(layers):
+            raise UnsupportedError(f"{checkpoint.file}: {'; '.join(causes)}")
+        try:
+            self.layout = guess_inputs(self.network)
+            count = self.layout.count
+        except RecursionError:
+            raise LimitError(f"{checkpoint.file}: the network's input tables nest too deep") from None
+        if count > MAX_INPUTS:
+            raise LimitError(f"{checkpoint.file}: the network takes more than the limit of {MAX_INPUTS} inputs")
+        self.inputs = [TensorSpec(name) for name in numbered_names("input", count)]
+
+    def lower(self, b: Builder, inputs: Mapping[str, Value]) -> Mapping[str, Value]:
+        # Integers stay exact until a layer computes with them, since they may be indices.
+        data = self.layout.fill(
+            [Tensor(x if b.dtype(x).kind in "iu" else b.cast(x, np.float32)) for x in inputs.values()]
+        )
+        run = Run(b, self.wanted.values())
+        with suppress(Finished):
+            values = values_of(unrolled(b, run.forward(self.network, data)))
+        for key, first in run.states.first.items():
+            b.next_state(first, run.states.latest[key])
+        if run.states.first and not b.stateful:
+            b.note("every request starts from zero state; set stateful = true to carry it between requests")
+        if not self.wanted:
+            return dict(zip(numbered_names("output", len(values)), values, strict=True))
+        outputs = {}
+        for name, layer in self.wanted.items():
+            if layer not in run.results:
+                raise ConfigError(f"outputs: layer {name!r} does not run exactly once; ask for the container around it")
+            label, _, element = name.partition(":")
+            found = {label + key.removeprefix(layer.name): value for key, value in run.results[layer].items()}
+            if element and name not in found:
+                raise unknown_outputs([name], found)
+            outputs |= {name: found[name]} if element else found
+        return outputs
+
+
+def _containers_of(inner: Layer, network: Layer) -> list[Layer]:
+    return [
+        layer
+        for layer in network.walk()
+        if layer is not inner and (layer is network or inner.name.startswith(f"{layer.name}."))
+    ]
+
+
+def _find_layers(layers: Sequence[Layer], outputs: Sequence[str]) -> dict[str, Layer]:
+    """By path, or by a name that only one layer has: loadcaffe's `name` field, or an nngraph annotation."""
+    if not outputs:
+        return {}
+    named = defaultdict(list)
+    for layer in layers:
+        labelled = [(layer, layer.fields)]
+        if layer.type == "nn.gModule":
+            nodes = [node for node in graph_nodes(layer.fields) if "module" in node]
+            labelled += zip(layer.children, [node.get("annotations") for node in nodes], strict=True)
+        for owner, fields in labelled:
+            if isinstance(fields, Table) and isinstance(fields.get("name"), str):
+                named[fields["name"]].append(owner)
+    known = {name: owners[0] for name, owners in named.items() if len(set(owners)) == 1}
+    known |= {layer.name: layer for layer in layers}
+    if unknown := [name for name in outputs if name.partition(":")[0] not in known]:
+        raise unknown_outputs(unknown, known)
+    return {name: known[name.partition(":")[0]] for name in outputs}
+
+
+def _obstacles(layers: Sequence[Layer]) -> list[str]:
+    causes = []
+    for layer in layers:
+        if layer.type in REGISTRY.plugged:
+            continue
+        # nn.Copy stores a harmless one itself.
+        if isinstance(layer.fields.get("updateOutput"), Function) and layer.type != "nn.Copy":
+            causes.append(
+                f"layer {layer.name!r} ({layer.type}) has a Lua function saved as its updateOutput, which cannot be run"
+            )
+        if isinstance(layer.fields.get("forward"), Function):
+            causes.append(
+                f"layer {layer.name!r} ({layer.type}) has a Lua function saved as its forward, which cannot be run"
+            )
+        if "stochastic_inference" in layer or "stochastic" in layer:
+            causes.append(f"layer {layer.name!r} ({layer.type}) draws random numbers even after evaluate()")
+    unknown = REGISTRY.describe_unknown((layer.name, layer.type) for layer in layers)
+    return [*causes[:20], unknown] if unknown else causes[:20]

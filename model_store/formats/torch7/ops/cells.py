@@ -1,0 +1,196 @@
+"""The rnn package's cells, which hold an ordinary network for one step, and the modules that run them over time."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from model_store.errors import LimitError, UnsupportedError
+from model_store.formats.torch7.layer import Layer
+from model_store.formats.torch7.memory import (
+    MAX_SLICES,
+    Data,
+    States,
+    Steps,
+    Tensor,
+    copied,
+    elements,
+    leaves,
+    mapped,
+    refilled,
+    unrolled,
+    values_of,
+)
+from model_store.formats.torch7.objects import Table
+from model_store.formats.torch7.run import Run, steers
+from model_store.graph.builder import Builder, Size, Value
+
+
+def remembers(layer: Layer) -> bool:
+    return (
+        layer.text("_remember", "neither") in ("both", "eval")
+        or "remember_states" in layer
+        or "rememberStates" in layer
+    )
+
+
+def refuse_saved_state(layer: Layer, names: Sequence[str] = ("userPrevOutput", "userPrevCell")) -> None:
+    for name in names:
+        if name in layer:
+            raise UnsupportedError(
+                f"it starts from the {name} of an earlier batch; set that field to nil and save again"
+            )
+
+
+def _step(run: Run, layer: Layer, x: Data, sizes: Sequence[Any], rows: Sequence[Size]) -> list[Data]:
+    """Run a cell's network on `{x, state...}`, and keep the states that it returns."""
+    refuse_saved_state(layer)
+    b, serial = run.b, count()
+
+    def recall(size: Any) -> Data:
+        size = size.elements() if isinstance(size, Table) else size.tolist() if isinstance(size, np.ndarray) else size
+        if isinstance(size[0], int):
+            return Tensor(run.states.recall(b, (layer.fields, next(serial)), [*rows, *size]))
+        return [recall(item) for item in size]
+
+    before = [recall(size) for size in sizes]
+    with run.repetition(first=True):
+        output = run.forward(layer.child(), [x, *before])
+    after = elements(b, output, len(sizes)) if len(sizes) > 1 else [output]
+    for index, (new, old) in enumerate(zip(values_of(unrolled(b, after)), values_of(before), strict=True)):
+        run.states.latest[layer.fields, index] = b.reshape(new, b.dims(old))
+    return after
+
+
+@steers("nn.FastLSTM")
+def lstm_cell(run: Run, layer: Layer, data: Data) -> Data:
+    rows = run.b.dims(run.floats(data))[:-1]
+    return _step(run, layer, data, [[layer.integer("outputSize", least=1)]] * 2, rows)[0]
+
+
+@steers("nn.GRU", "nn.MuFuRu")
+def gru_cell(run: Run, layer: Layer, data: Data) -> Data:
+    rows = run.b.dims(run.floats(data))[:-1]
+    return _step(run, layer, data, [[layer.integer("outputSize", least=1)]], rows)[0]
+
+
+def _batch_of(b: Builder, layer: Layer, data: Data) -> tuple[Value, list[Size]]:
+    """The first tensor, and its batch axis if `nInputDim` shows one."""
+    x, rank = next(leaves(unrolled(b, data))).value, layer.integer("nInputDim")
+    return x, [b.dim(x, 0)] if b.rank(x, allowed=(rank, rank + 1)) > rank else []
+
+
+@steers("nn.Recurrence")
+def recurrence(run: Run, layer: Layer, data: Data) -> Data:
+    return _step(run, layer, data, [layer.fields["outputSize"]], _batch_of(run.b, layer, data)[1])[0]
+
+
+@steers("nn.Recurrent")
+def recurrent(run: Run, layer: Layer, data: Data) -> Data:
+    """Its first step runs another network, so both run and a flag in the state chooses."""
+    b, outer = run.b, run.states
+    with _forgetting(run), run.repetition(first=True):
+        first = run.floats(run.forward(layer.child(0), copied(data)))
+        previous, started = (outer.recall(b, (layer.fields, name), b.dims(first)) for name in ("output", "started"))
+        later = run.floats(run.forward(layer.child(1), [data, Tensor(previous)]))
+        if run.states.first:
+            raise UnsupportedError("it holds other recurrent modules; nn.Recurrence can")
+    output = b.op("Where", b.op("Greater", started, 0.0), b.reshape(later, b.dims(first)), first)
+    outer.latest[layer.fields, "output"], outer.latest[layer.fields, "started"] = output, b.op("Max", started, 1.0)
+    return Tensor(output)
+
+
+@steers("nn.MaskZero", "nn.TrimZero")
+def mask_zero(run: Run, layer: Layer, data: Data) -> Data:
+    """Samples that are all zeros give zeros."""
+    b = run.b
+    x, rows = _batch_of(b, layer, data)
+    samples = b.op("Flatten", b.cast(x, np.float32), axis=len(rows))
+    empty = b.op("Equal", b.op("ReduceSumSquare", samples, [1], keepdims=0), 0.0)
+
+    def filled(tensor: Tensor, value: float) -> Tensor:
+        y = run.floats(tensor)
+        return Tensor(b.op("Where", b.unsqueeze(empty, *range(1, b.rank(y))), value, y))
+
+    if layer.type == "nn.TrimZero":
+        # It never shows its module those samples, where a 0 might be a forbidden index.
+        data = mapped(unrolled(b, data), lambda tensor: filled(tensor, 1.0))
+    return mapped(unrolled(b, run.forward(layer.child(), data)), lambda tensor: filled(tensor, 0.0))
+
+
+@contextmanager
+def _forgetting(run: Run, forgets: bool = True) -> Iterator[None]:
+    outer = run.states
+    run.states = States(lasting=False) if forgets else outer
+    yield
+    run.states = outer
+
+
+def _one_by_one(run: Run, cell: Layer, items: Sequence[Data]) -> list[Data]:
+    outputs = []
+    for index, item in enumerate(items):
+        with run.repetition(first=not index):
+            outputs.append(copied(run.forward(cell, item)))
+    return outputs
+
+
+def _scan(run: Run, cell: Layer, steps: Steps) -> Steps:
+    b, states, axis = run.b, run.states, min(steps.axis, 1)
+    sources = list(leaves(steps))
+    sequences = [b.move_axis(source.value, steps.axis, axis) for source in sources]
+
+    # A trial step, which nothing uses, shows what the cell remembers and whether it overwrites its input.
+    known = dict(states.latest)
+    with run.repetition(first=True):
+        trial = copied(steps.at(b, 0))
+        given = values_of(trial)
+        layout = unrolled(b, run.forward(cell, trial))
+    overwritten = [at for at, value in enumerate(values_of(trial)) if value is not given[at]]
+    keys: list[Hashable] = [key for key, value in states.latest.items() if known.get(key) is not value]
+
+    def step(carried: Sequence[Value], items: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+        states.latest.update(zip(keys, carried, strict=True))
+        with run.repetition(first=False):
+            item = refilled(steps.stacked, items)
+            outputs = values_of(unrolled(b, run.forward(cell, item)))
+        return [states.latest[key] for key in keys], [values_of(item)[at] for at in overwritten] + outputs
+
+    last, stacked = b.scan(step, [known.get(key, states.first[key]) for key in keys], sequences, axis=axis)
+    states.latest.update(zip(keys, last, strict=True))
+    for at, value in zip(overwritten, stacked, strict=False):
+        sources[at].overwrite(b.move_axis(value, axis, steps.axis))
+    return Steps(refilled(layout, stacked[len(overwritten) :]), axis)
+
+
+@steers("nn.Sequencer")
+def sequencer(run: Run, layer: Layer, data: Data) -> Data:
+    with _forgetting(run, not remembers(layer)):
+        if isinstance(data, Tensor):
+            return _scan(run, layer.child(), Steps(data, 0)).stacked
+        return _scan(run, layer.child(), data) if isinstance(data, Steps) else _one_by_one(run, layer.child(), data)
+
+
+@steers("nn.Repeater")
+def repeater(run: Run, layer: Layer, data: Data) -> Data:
+    if (times := layer.integer("rho", least=1)) > MAX_SLICES:
+        raise LimitError(f"it repeats {times} times; the limit is {MAX_SLICES}")
+    with _forgetting(run):
+        return _one_by_one(run, layer.child(), [data] * times)
+
+
+@steers("nn.BiSequencerLM")
+def bidirectional_language_model(run: Run, layer: Layer, data: Data) -> Data:
+    """Each step sees the steps before it and those after it, but not itself."""
+    b = run.b
+    items = elements(b, data)
+    before, after = (
+        elements(b, run.forward(layer.child(0), items[:-1])),
+        elements(b, run.forward(layer.child(1), items[1:])),
+    )
+
+    def zeros(like: Data) -> Data:
+        return mapped(like, lambda tensor: Tensor(b.full(b.dims(tensor.value))))
+
+    return run.forward(layer.child(2), [[zeros(before[0]), *before], [*after, zeros(after[0])]])
