@@ -2,13 +2,10 @@
 
 import contextlib
 import copy
-import fcntl
 import hashlib
 import json
 import logging
 import os
-import shutil
-import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -20,6 +17,7 @@ import platformdirs
 from model_store import runtime
 from model_store.errors import ModelError
 from model_store.program import WEIGHTS_NAME, DamagedProgram, Precision, Program, seal, verify
+from model_store.scratch import scratch_folder, sweep
 
 if TYPE_CHECKING:
     from model_store.graph.network import Network
@@ -28,8 +26,6 @@ T = TypeVar("T")
 
 DEFAULT_MAX_BYTES = 10 << 30
 MAX_ENTRIES = 10_000
-
-_SCRATCH_PREFIX = "emeritus-partial-"
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +50,7 @@ class Cache:
         self.portable = portable
         self.precision = precision
         self._fill: Callable[[], Path] | None = None
-        _sweep(self.directory)
+        sweep(self.directory)
 
     @contextlib.contextmanager
     def filled_by(self, fill: "Callable[[Cache], None]") -> "Iterator[Cache]":
@@ -69,7 +65,7 @@ class Cache:
                 # With nowhere to write, what `fill` made would be lost.
                 with contextlib.suppress(OSError):
                     if not os.access(self.directory, os.W_OK):
-                        target.directory = stack.enter_context(_scratch(None))
+                        target.directory = stack.enter_context(scratch_folder(None))
                     fill(target)
                 return target.directory
 
@@ -91,7 +87,11 @@ class Cache:
         text = self._find(name, _read_fact)
         if text is None:
             text = json.dumps(compute()).encode()
-            with contextlib.suppress(OSError), _scratch(self.directory) as folder, (folder / name).open("wb") as file:
+            with (
+                contextlib.suppress(OSError),
+                scratch_folder(self.directory) as folder,
+                (folder / name).open("wb") as file,
+            ):
                 file.write(_checksum(text) + text)
                 file.flush()
                 self._publish(folder / name, name)
@@ -118,7 +118,7 @@ class Cache:
 
         for parent in (self.directory, None):
             try:
-                with _scratch(parent) as folder:
+                with scratch_folder(parent) as folder:
                     graph = compiler.write_optimised(model, folder) if optimised else None
                     with (folder / WEIGHTS_NAME).open("a+b") as file:
                         program = finish(file, graph)
@@ -197,39 +197,3 @@ def _code_digest() -> str:
 
 def _name(*parts: str) -> str:
     return hashlib.sha256(json.dumps([_code_digest(), *parts]).encode()).hexdigest()
-
-
-@contextlib.contextmanager
-def _locked(folder: Path, mode: int) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        fcntl.flock(descriptor, mode)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-@contextlib.contextmanager
-def _scratch(parent: Path | None) -> Iterator[Path]:
-    """A folder to build in. Its lock ends with the process, which is how `_sweep` knows a dead one's."""
-    parent = parent or Path(tempfile.gettempdir())
-    parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        # Another process must not sweep between the folder's making and its locking.
-        with _locked(parent.resolve(), fcntl.LOCK_SH):
-            folder = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=parent))
-            stack.enter_context(_locked(folder, fcntl.LOCK_EX))
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        _sweep(parent)
-        yield folder
-
-
-def _sweep(parent: Path) -> None:
-    """Delete what killed processes left half written."""
-    dead = []
-    with contextlib.suppress(OSError), _locked(parent.resolve(), fcntl.LOCK_EX | fcntl.LOCK_NB):
-        for folder in parent.glob(f"{_SCRATCH_PREFIX}*"):
-            with contextlib.suppress(OSError), _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                dead.append(folder)
-    for folder in dead:
-        shutil.rmtree(folder, ignore_errors=True)

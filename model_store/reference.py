@@ -7,14 +7,14 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 import model_store
-from model_store.errors import FormatError, InputError, LimitError, ModelError
-from model_store.tensors import Array
+from model_store.errors import EmeritusError, FormatError, InputError, LimitError, ModelError
+from model_store.tensors import Array, Shape
 
 if TYPE_CHECKING:
     from model_store.model import Model
@@ -35,8 +35,8 @@ class Difference:
     """One output against its recording."""
 
     name: str
-    shape: tuple[int, ...]
-    expected_shape: tuple[int, ...]
+    shape: Shape
+    expected_shape: Shape
     error: float
     """The largest absolute difference; infinite when the shapes, or the places of NaN and infinity, differ."""
     allowed: float
@@ -64,7 +64,7 @@ class Reference:
         """Read a `.npz`, `.nd` or `.t7` file, known by its content."""
         saved: Any
         if data[:2] == b"PK" or origin.lower().endswith(".npz"):
-            saved = _read_npz(data, origin)
+            saved = read_npz(data, origin)
         else:
             read = model_store.read_ndlist if data[:8] == _NDLIST_MAGIC else model_store.read_t7
             try:
@@ -78,8 +78,8 @@ class Reference:
     @classmethod
     def beside(cls, model: "Model") -> Self | None:
         """The `reference.npz` among a model's files."""
-        data = model.source.files.get(FILE_NAME)
-        return None if data is None else cls.parse(data)
+        found = (cls.parse(data, name) for name, data in model.source.files.items() if name.lower() == FILE_NAME)
+        return next(found, None)
 
     def inputs_for(self, model: "Model") -> dict[str, Array]:
         """The recorded inputs under the model's names, in its datatypes where that loses nothing of note."""
@@ -101,15 +101,34 @@ class Reference:
 
     def check(self, model: "Model", outputs: Mapping[str, Array]) -> None:
         """Raise `ModelError` unless `outputs`, the model's for `inputs_for(model)`, are the recorded ones."""
-        shapes = [outputs[spec.name].shape for spec in model.outputs]
-        if model.config.outputs and shapes != [array.shape for array in self.outputs]:
-            return  # `outputs` picks other tensors than were recorded.
-        exact = model.program is None or model.program.precision == "exact"
+        try:
+            self._expect(model, outputs)
+        except ModelError:
+            if not model.config.outputs:
+                raise
+            self._check_own_outputs(model, [outputs[spec.name].shape for spec in model.outputs])
+
+    def _check_own_outputs(self, model: "Model", picked_shapes: list[Shape]) -> None:
+        """`outputs` picks inner tensors, and the recording may be of the model's own."""
+        source = replace(model.source, config=model.config.model_copy(update={"outputs": None}))
+        try:
+            whole = type(model)(source, "cpu", model.cache)
+            outputs = whole.predict(self.inputs_for(whole))
+        except EmeritusError:
+            # The layers that `outputs` cuts away do not run, so only the shapes can tell what was recorded.
+            if picked_shapes != [array.shape for array in self.outputs]:
+                return
+            raise ModelError(
+                f"the tensors that `outputs` picks differ from {self.origin}; if it is of others, record it again"
+            ) from None
+        self._expect(whole, outputs)
+
+    def _expect(self, model: "Model", outputs: Mapping[str, Array]) -> None:
+        exact = model.device == "cpu" or model.cache.precision == "exact"
         ordered = {spec.name: outputs[spec.name] for spec in model.outputs}
         differences = self.compare(ordered, TOLERANCE if exact else HALF_TOLERANCE)
         if failed := [str(difference) for difference in differences if not difference.passed]:
-            advice = "; if it was recorded for other `outputs`, record it again" if model.config.outputs else ""
-            raise ModelError(f"the model differs from its {self.origin}: {'; '.join(failed)}{advice}")
+            raise ModelError(f"the model differs from its {self.origin}: {'; '.join(failed)}") from None
 
 
 def check_reference(model: "Model") -> None:
@@ -154,7 +173,8 @@ def _check_size(nbytes: int, origin: str) -> None:
         raise LimitError(f"{origin} holds {nbytes} bytes of arrays; the limit is {MAX_REFERENCE_BYTES}")
 
 
-def _read_npz(data: bytes | memoryview, origin: str) -> dict[str, Array]:
+def read_npz(data: bytes | memoryview, origin: str) -> dict[str, Array]:
+    """The arrays of a `.npz` file. Nothing is unpickled."""
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             _check_size(sum(entry.file_size for entry in archive.infolist()), origin)

@@ -109,4 +109,6 @@ def in_half_precision(model: ir.Model) -> ir.Model:
     """The model computing in fp16 where it can, with the same inputs and outputs."""
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
-    return ir.from_proto(convert_float_to_float16(ir.to_proto(model), keep_io_types=True))
+    halved = ir.from_proto(convert_float_to_float16(ir.to_proto(model), keep_io_types=True))
+    halved.graph.sort()
+    return halved

@@ -30,7 +30,6 @@ FAILURES: tuple[type[Exception], ...] = (
 """What onnxruntime raises. Its own exceptions share no base class."""
 
 _INEXACT_REWRITES = (
-    "Pad_Fusion",  # Folds a Pad of zeros into MaxPool, which pads with -inf.
     "DoubleQDQPairsRemover",  # Rounds once where the model rounds twice.
     "WeightBiasQuantization",  # Quantises float weights that sit between quantised tensors.
 )

@@ -23,7 +23,7 @@ class Session:
         self.device = resolve_devices(device)[0]
         self._weights = program.data
         self._on_gpu = self.device != "cpu"
-        self._bucketed = self._on_gpu and program.signature.batchable
+        self._bucketed = self._on_gpu and program.signature.batchable and bool(program.signature.inputs)
         self._session = self._open(program, threads or (1 if self._on_gpu else cpu_cores()))
         self._outputs = [output.name for output in self._session.get_outputs()]
 
@@ -65,8 +65,9 @@ class Session:
         contiguous = {name: np.require(array, requirements="C") for name, array in arrays.items()}
         for name, array in contiguous.items():
             binding.bind_cpu_input(name, array)
+        kind, _, index = self.device.partition(":")
         for name in self._outputs:
-            binding.bind_output(name, "cuda", int(self.device.removeprefix("cuda:")))
+            binding.bind_output(name, kind, int(index or 0))
         self._session.run_with_iobinding(binding)
         return list(binding.copy_outputs_to_cpu())
 

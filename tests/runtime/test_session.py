@@ -20,9 +20,10 @@ def run(request, tmp_path):
 
 
 def test_zeros_padded_before_a_max_pool_count(run):
+    # onnxruntime folds a Pad into the window after it, and MaxPool's own padding is -inf.
     text = """g (float[1, 1, 2, 2] x) => (float[1, 1, 2, 2] y) {
         padded = Pad(x, pads)
-        y = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (padded)
+        y = MaxPool <kernel_shape = [2, 2], strides = [2, 2], pads = [0, 0, 0, 0]> (padded)
     }"""
 
     y = run(network(text, pads=np.array([0, 0, 1, 1] * 2)), x=-np.ones((1, 1, 2, 2), np.float32))
