@@ -93,7 +93,7 @@ def _params_file(files: Files, symbol_file: str, config: ModelConfig) -> str | N
 
 def _ambiguous(what: str, names: list[str]) -> ConfigError:
     return ConfigError(
-        f"there are {len(names)} {what} ({', '.join(names)}); name one symbol and one .params with `files` in model.toml"
+        f"there are {len(names)} {what} ({', '.join(names)}); name the pair to use with `files` in model.toml"
     )
 
 

@@ -1,0 +1,94 @@
+"""Loops and branches, whose bodies are symbols of their own."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from model_store.formats.mxnet.layer import Layer
+from model_store.formats.mxnet.ops.common import lowers, nonzero
+from model_store.formats.mxnet.symbol import Symbol
+from model_store.formats.mxnet.walk import STRETCHES, lower_subgraph
+from model_store.graph.builder import Builder, Value
+from model_store.graph.shapes import Result
+from model_store.graph.sizes import same
+
+
+def _call(b: Builder, symbol: Symbol, inputs: Sequence[Value], places: Sequence[int]) -> list[Value]:
+    return lower_subgraph(b, symbol, dict(enumerate(inputs[place] for place in places)))
+
+
+def _truth(b: Builder, outputs: Sequence[Value]) -> Value:
+    return nonzero(b, b.reshape(outputs[0], []))
+
+
+@lowers("_foreach")
+def foreach(b: Builder, layer: Layer, *inputs: Value) -> Sequence[Value]:
+    layer.ignore("num_outputs")
+    (body,), stacked = layer.subgraphs, layer.integer("num_out_data")
+    data, state, other = (layer.integers(key, ()) for key in ("in_data_locs", "in_state_locs", "remain_locs"))
+    sequences, states, others = inputs[: len(data)], inputs[len(data) :][: len(state)], inputs[len(data) + len(state) :]
+
+    def step(carried: Sequence[Value], items: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+        # A step of a vector has shape (1,).
+        items = [item if b.rank(item) else b.unsqueeze(item, 0) for item in items]
+        outputs = lower_subgraph(b, body, dict(zip((*data, *state, *other), (*items, *carried, *others), strict=True)))
+        return outputs[stacked:], outputs[:stacked]
+
+    if any(STRETCHES in x.meta for x in states):
+        # One step, used for nothing else, shows the sizes that the start states leave open.
+        after, _ = step(states, [b.op("Gather", x, 0) for x in sequences])
+        states = tuple(b.expand(old, b.dims(new)) for old, new in zip(states, after, strict=True))
+    last, outputs = b.scan(step, states, sequences)
+    return [*outputs, *last]
+
+
+@lowers("_cond")
+def cond(b: Builder, layer: Layer, *inputs: Value) -> Sequence[Value]:
+    layer.ignore("num_outputs")
+    test, *bodies = layer.subgraphs
+    chosen = _truth(b, _call(b, test, inputs, layer.integers("cond_input_locs", ())))
+    then, otherwise = (
+        b.subgraph([], partial(_call, b, body, inputs, layer.integers(key, ())))
+        for body, key in zip(bodies, ("then_input_locs", "else_input_locs"), strict=True)
+    )
+    results: list[Result] = []
+    for x, y in zip(then.outputs, otherwise.outputs, strict=True):
+        b.expect_same_shape(x, y)
+        sizes = zip(b.dims(x), b.dims(y), strict=True)
+        results.append((x.dtype, [size if same(size, other) else None for size, other in sizes]))
+    return b.emit("If", [chosen], {"then_branch": then, "else_branch": otherwise}, results)
+
+
+@lowers("_while_loop")
+def while_loop(b: Builder, layer: Layer, *inputs: Value) -> Sequence[Value]:
+    """MXNet leaves the outputs of steps that did not run unwritten. Here they are zeros."""
+    layer.ignore("num_outputs")
+    (test, body), stacked, most = layer.subgraphs, layer.integer("num_out_data"), layer.integer("max_iterations")
+    test_places, body_places = layer.integers("cond_input_locs", ()), layer.integers("func_input_locs", ())
+    carried = [body_places[place] for place in layer.integers("func_var_locs", ())]
+    start = [inputs[place] for place in carried]
+
+    def with_values(values: Sequence[Value]) -> list[Value]:
+        changed = dict(zip(carried, values, strict=True))
+        return [changed.get(place, x) for place, x in enumerate(inputs)]
+
+    def goes_on(values: Sequence[Value]) -> Value:
+        return _truth(b, _call(b, test, with_values(values), test_places))
+
+    # Outputs ride along as state, so they have their shape even if no step runs.
+    samples = _call(b, body, inputs, body_places)[:stacked]
+    blanks = [b.full([most, *b.dims(x)], 0, b.dtype(x)) for x in samples]
+
+    def step(count: Value, _: Value, *state: Value) -> list[Value]:
+        outputs = _call(b, body, with_values(state[stacked:]), body_places)
+        for new, old in zip(outputs[stacked:], start, strict=True):
+            b.expect_same_shape(new, old)
+        written = [
+            b.op("ScatterND", y, b.unsqueeze(count, 0), x) for y, x in zip(state[:stacked], outputs, strict=False)
+        ]
+        return [goes_on(outputs[stacked:]), *written, *outputs[stacked:]]
+
+    operands = [b.constant(most, np.int64), goes_on(start), *blanks, *start]
+    graph = b.subgraph([b.placeholder(x.dtype, b.dims(x)) for x in operands], step)
+    return b.emit("Loop", operands, {"body": graph}, [(x.dtype, b.dims(x)) for x in operands[2:]])
