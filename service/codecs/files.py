@@ -59,6 +59,8 @@ def read_batch(
     first = read_file(model, spec, *files[0], shape)
     if len(files) == 1:
         return first
+    if files[0][0] is Kind.PICTURE and first.ndim == 3:
+        raise ShapeError(f"input {spec.name!r} has no batch axis: got {len(files)} pictures, expected one")
     if files[0][0] is Kind.PICTURE and first.nbytes * len(files) > MAX_DECODED_BYTES:
         raise LimitError(
             f"input {spec.name!r}: {len(files)} pictures would take {first.nbytes * len(files)} bytes; "

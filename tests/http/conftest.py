@@ -1,0 +1,1 @@
+from tests.http.repository import server  # noqa: F401

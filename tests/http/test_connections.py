@@ -1,0 +1,170 @@
+"""Slow, idle and oversized requests, against a listener whose patience is short."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import pytest
+import uvloop
+
+from model_store.errors import EmeritusError
+from service.config import Settings
+from service.errors import StartError
+from service.http import exchange as exchanges
+from service.http.connection import cancel_on_disconnect
+from service.http.listener import Listener
+
+PATIENCE_S = 0.3
+POST = b"POST / HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n"
+
+
+class App:
+    """Answers with the body's length, after `work` has been awaited."""
+
+    def __init__(self, work=None):
+        self.work = work
+        self.entered, self.cancelled = asyncio.Event(), asyncio.Event()
+
+    async def __call__(self, scope, receive, send):
+        exchange = exchanges.Exchange(scope, receive, send)
+        cancel_on_disconnect(scope)
+        try:
+            body = await exchange.body(1 << 20)
+            self.entered.set()
+            answer = await self.work() if self.work else None
+            await exchange.reply(200, b"text/plain", answer or b"%d" % len(body))
+        except EmeritusError as error:
+            await exchange.refuse(error)
+        except asyncio.CancelledError:
+            self.cancelled.set()
+
+
+@asynccontextmanager
+async def connected(app, patience_s=PATIENCE_S):
+    listener = Listener(app, Settings(), 0, patience_s)
+    await listener.start()
+    reader, writer = await asyncio.open_connection("127.0.0.1", listener.port)
+    try:
+        async with asyncio.timeout(60):
+            yield listener, reader, writer
+    finally:
+        writer.close()
+        await listener.stop(0)
+
+
+def replies_to(*pieces, work=None, pause_s=0.0, patience_s=PATIENCE_S):
+    async def scenario():
+        async with connected(App(work), patience_s) as (_, reader, writer):
+            for piece in pieces:
+                writer.write(piece)
+                await asyncio.sleep(pause_s)
+            return await reader.read()
+
+    return uvloop.run(scenario())
+
+
+def closing(head):
+    return head.replace(b"\r\n\r\n", b"\r\nconnection: close\r\n\r\n")
+
+
+def test_a_silent_connection_is_closed():
+    assert replies_to() == b""
+
+
+@pytest.mark.parametrize("start", [b"POST / HTTP/1.1\r\nhost", POST % 10 + b"12345"])
+def test_a_stalled_request_gets_a_408(start):
+    assert replies_to(start).startswith(b"HTTP/1.1 408")
+
+
+def test_a_slow_answer_is_not_the_callers_fault():
+    assert replies_to(closing(POST % 2) + b"ab", work=lambda: asyncio.sleep(3 * PATIENCE_S)).endswith(b"\r\n\r\n2")
+
+
+def test_a_slow_body_that_keeps_moving_is_taken():
+    reply = replies_to(closing(POST % 400_000), *[bytes(20_000)] * 20, pause_s=0.075, patience_s=1)
+
+    assert reply.endswith(b"\r\n\r\n400000")
+
+
+@pytest.mark.parametrize("ending", [b"", b"\r\n\r\n"])
+def test_an_oversized_head_gets_a_431(ending):
+    assert replies_to(b"GET / HTTP/1.1\r\nx: " + b"a" * 66_000 + ending, patience_s=30).startswith(b"HTTP/1.1 431")
+
+
+@pytest.mark.parametrize("request_", [b"hello\r\n\r\n", b"CONNECT localhost:1 HTTP/1.1\r\n\r\n"])
+def test_what_is_not_a_request_gets_a_json_400(request_):
+    head, _, body = replies_to(request_).partition(b"\r\n\r\n")
+
+    assert head.startswith(b"HTTP/1.1 400") and body.startswith(b'{"error":')
+
+
+def test_a_declared_length_past_the_limit_is_refused_before_the_body():
+    assert replies_to(POST % 10**12).startswith(b"HTTP/1.1 413")
+
+
+def test_pipelined_requests_are_answered_in_order():
+    reply = replies_to(POST % 1 + b"a" + POST % 2 + b"ab" + closing(POST % 3) + b"abc")
+
+    assert [part[:1] for part in reply.split(b"\r\n\r\n")[1:]] == [b"1", b"2", b"3"]
+
+
+def test_a_caller_who_leaves_cancels_the_work():
+    async def scenario():
+        async with connected(app := App(asyncio.Future)) as (_, _, writer):
+            writer.write(POST % 0)
+            await app.entered.wait()
+            assert not app.cancelled.is_set()
+            writer.close()
+            await app.cancelled.wait()
+
+    uvloop.run(scenario())
+
+
+def test_a_caller_who_does_not_read_is_dropped():
+    async def large():
+        return bytes(64 << 20)
+
+    async def scenario():
+        async with connected(app := App(large)) as (_, reader, writer):
+            writer.write(POST % 0)
+            await app.entered.wait()
+            await asyncio.sleep(5 * PATIENCE_S)
+            assert len(await reader.read()) < 64 << 20
+
+    uvloop.run(scenario())
+
+
+def test_stopping_finishes_the_reply_in_flight():
+    async def scenario():
+        async with connected(app := App(lambda: asyncio.sleep(0.2))) as (listener, reader, writer):
+            writer.write(POST % 1 + b"a")
+            await app.entered.wait()
+            await listener.stop(30)
+            assert (await reader.read()).endswith(b"\r\n\r\n1")
+
+    uvloop.run(scenario())
+
+
+def test_partly_received_bodies_share_a_bound(monkeypatch):
+    monkeypatch.setattr(exchanges, "MIN_TRANSIT_BYTES", 0)
+
+    async def scenario():
+        async with connected(App(), patience_s=30) as (listener, _, _):
+            callers = [await asyncio.open_connection("127.0.0.1", listener.port) for _ in range(5)]
+            for _, writer in callers:
+                writer.write(POST % (1 << 20) + bytes((1 << 20) - 1))
+            lines = [asyncio.create_task(reader.readline()) for reader, _ in callers]
+            assert (await next(asyncio.as_completed(lines))).startswith(b"HTTP/1.1 429")
+            for line, (_, writer) in zip(lines, callers, strict=True):
+                line.cancel()
+                writer.close()
+
+    uvloop.run(scenario())
+
+
+def test_a_busy_port_is_a_start_error():
+    async def scenario():
+        async with connected(App()) as (listener, _, _):
+            with pytest.raises(StartError, match=str(listener.port)):
+                await Listener(App(), Settings(), listener.port).start()
+
+    uvloop.run(scenario())
