@@ -14,6 +14,10 @@ from model_store.graph.builder import Builder, Value
 from model_store.graph.layout import elementwise
 from model_store.tensors import Array
 
+# Between operators, int8 travels as uint8 with this bit flipped. onnxruntime would make the same change for its x86
+# kernels, but botches it next to a transpose or a reshape.
+_SIGN = np.uint8(128)
+
 
 @dataclass(frozen=True)
 class Quantisation:
@@ -43,6 +47,9 @@ def dequantise(b: Builder, x: Value, quantisation: Quantisation, *, requantised:
     scale, zero_point = quantisation.parameters()
 
     def real(stored: Value) -> Value:
+        if requantised and quantisation.dtype == np.int8 and not scale.ndim and not b.is_constant(stored):
+            unsigned = stored.meta.get("unsigned") or b.op("BitwiseXor", b.cast(stored, np.uint8), _SIGN)
+            return b.op("DequantizeLinear", unsigned, scale, zero_point.view(np.uint8) ^ _SIGN)
         if requantised and quantisation.dtype != np.int64:
             return b.op("DequantizeLinear", stored, scale, zero_point, axis=quantisation.axis if scale.ndim else None)
         along = (-1, *[1] * (b.rank(x) - 1 - quantisation.axis)) if scale.ndim else ()
@@ -59,4 +66,13 @@ def quantise(b: Builder, x: Value, quantisation: Quantisation) -> Value:
     scale, zero_point = quantisation.parameters()
     if scale.ndim:
         return b.op("QuantizeLinear", x, scale, zero_point, axis=quantisation.axis)
-    return elementwise(b, lambda real: b.op("QuantizeLinear", real, scale, zero_point), x)
+
+    def stored(real: Value) -> Value:
+        if quantisation.dtype != np.int8:
+            return b.op("QuantizeLinear", real, scale, zero_point)
+        unsigned = b.op("QuantizeLinear", real, scale, zero_point.view(np.uint8) ^ _SIGN)
+        signed = b.cast(b.op("BitwiseXor", unsigned, _SIGN), np.int8)
+        signed.meta["unsigned"] = unsigned
+        return signed
+
+    return elementwise(b, stored, x)

@@ -1,0 +1,1 @@
+"""Frozen TensorFlow 1 graphs."""

@@ -1,0 +1,139 @@
+"""Products, shapes, changes of type, and operators that do nothing at inference."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from model_store.errors import UnsupportedError
+from model_store.graph.builder import Builder, Value
+from model_store.graph.layout import elementwise
+from model_store.graph.tf_rules import arranging, reductions
+from model_store.graph.tf_rules.layer import Layer, fixed_axis, fixed_integers, fixed_sizes
+from model_store.lowerings import LOWERINGS
+
+lowers = LOWERINGS["tensorflow"].lowers
+
+
+@lowers("Identity", "StopGradient", "PreventGradient", "Snapshot", "CheckNumerics", "PlaceholderWithDefault")
+def identity(b: Builder, layer: Layer, x: Any) -> Any:
+    return x
+
+
+@lowers("IdentityN")
+def identities(b: Builder, layer: Layer, *inputs: Value) -> Sequence[Value]:
+    return inputs
+
+
+@lowers("EnsureShape")
+def ensure_shape(b: Builder, layer: Layer, x: Value) -> Value:
+    if (shape := layer.attrs.get("shape")) is not None:
+        b.rank(x, allowed=(len(shape),))
+        for axis, size in enumerate(shape):
+            if size != -1:
+                b.expect_size(x, axis, size if axis else layer.batch(b, x, size), f"on axis {axis}")
+    return x
+
+
+@lowers("DropoutMask")
+def dropout_mask(b: Builder, layer: Layer, shape: Value, strength: Value) -> Value:
+    keeps = layer.flag("keeps")
+    demand = f"dropout is random unless its {'keep_prob is 1' if keeps else 'rate is 0'}"
+    mask = b.constant(True if not keeps else 1.0)
+    if (known := b.known(strength)) is None:
+        mask = b.require(mask, b.op("Equal", strength, float(keeps)), demand)
+    elif (known != keeps).any():
+        raise UnsupportedError(f"{demand}; freeze the graph in inference mode")
+    return b.expand(mask, fixed_sizes(b, shape, "shape"))
+
+
+@lowers("Cast")
+def cast(b: Builder, layer: Layer, x: Value) -> Value:
+    if layer.text("DstT") == "float16":
+        x = elementwise(b, lambda y: b.cast(y, np.float16), x)
+    elif layer.text("DstT") == "float64":
+        b.note("doubles are computed in float32")
+    return elementwise(b, lambda y: b.cast(y, layer.dtype("DstT")), x)
+
+
+@lowers("Dequantize")
+def dequantize(b: Builder, layer: Layer, x: Value, low: Value, high: Value) -> Value:
+    """Weights that the graph transform tool stored in 8 bits."""
+    mode = layer.text("mode", "MIN_COMBINED", allowed=("MIN_COMBINED", "MIN_FIRST", "SCALED"))
+    if layer.integer("axis", -1) != -1:
+        raise UnsupportedError("it has a range for each channel")
+    limits, y = np.iinfo(b.dtype(x)), b.cast(x, np.float32)
+    if mode == "SCALED":
+        scale = b.op("Div", high, float(limits.max))
+        if limits.min:
+            scale = b.op("Max", scale, b.op("Div", low, float(limits.min + layer.flag("narrow_range"))))
+        return b.op("Mul", y, scale)
+    scale = b.op("Div", b.op("Sub", high, low), float(limits.max - limits.min))
+    if mode == "MIN_FIRST":
+        on_a_step = b.op("Mul", b.op("Round", b.op("Div", low, scale)), scale)
+        low = b.op("Where", b.op("Equal", scale, 0.0), low, on_a_step)
+    return b.op("Add", b.op("Mul", b.op("Sub", y, float(limits.min)), scale), low)
+
+
+@lowers("MatMul")
+def matmul(b: Builder, layer: Layer, x: Value, y: Value) -> Value:
+    b.rank(x, allowed=(2,))
+    b.rank(y, allowed=(2,))
+    return reductions.matmul(b, x, y, layer.flag("transpose_a"), layer.flag("transpose_b"))
+
+
+@lowers("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+def batch_matmul(b: Builder, layer: Layer, x: Value, y: Value) -> Value:
+    return reductions.matmul(b, x, y, layer.flag("adj_x"), layer.flag("adj_y"))
+
+
+@lowers("Einsum")
+def einsum(b: Builder, layer: Layer, *operands: Value) -> Value:
+    return b.op("Einsum", *operands, equation=layer.text("equation"))
+
+
+@lowers("MatrixBandPart")
+def band_part(b: Builder, layer: Layer, x: Value, lower: Value, upper: Value) -> Value:
+    [below], [above] = fixed_integers(b, lower, "band"), fixed_integers(b, upper, "band")
+    x = x if below < 0 else b.op("Trilu", x, -below, upper=1)
+    return x if above < 0 else b.op("Trilu", x, above, upper=0)
+
+
+@lowers("ArgMax", "ArgMin")
+def arg_extreme(b: Builder, layer: Layer, x: Value, axis: Value) -> Value:
+    return b.cast(reductions.position_of_extreme(b, layer.type, x, axis), layer.dtype("output_type", "int64"))
+
+
+@lowers("ConcatV2")
+def concat(b: Builder, layer: Layer, *inputs: Value) -> Value:
+    return arranging.concatenate(b, inputs[:-1], fixed_axis(b, inputs[0], inputs[-1]))
+
+
+@lowers("Concat")
+def concat_axis_first(b: Builder, layer: Layer, axis: Value, *parts: Value) -> Value:
+    return concat(b, layer, *parts, axis)
+
+
+@lowers("Shape", "ShapeN")
+def shape(b: Builder, layer: Layer, *inputs: Value) -> Sequence[Value]:
+    return [b.cast(b.sizes_value(b.dims(x)), layer.dtype("out_type", "int32")) for x in inputs]
+
+
+@lowers("Size")
+def size(b: Builder, layer: Layer, x: Value) -> Value:
+    return b.cast(b.sizes_value(b.count(x)), layer.dtype("out_type", "int32"))
+
+
+@lowers("ListDiff")
+def list_difference(b: Builder, layer: Layer, x: Value, y: Value) -> Sequence[Value]:
+    """`tf.tensordot` finds its free axes with this."""
+    numbers = np.array(fixed_integers(b, x, "lists"), b.dtype(x))
+    positions = np.flatnonzero(~np.isin(numbers, fixed_integers(b, y, "lists")))
+    return b.constant(numbers[positions]), b.constant(positions, layer.dtype("out_idx", "int32"))
+
+
+@lowers("LinSpace")
+def linspace(b: Builder, layer: Layer, start: Value, stop: Value, number: Value) -> Value:
+    [count] = fixed_integers(b, number, "length")
+    step = b.op("Div", b.op("Sub", stop, start), float(max(count - 1, 1)))
+    return b.op("Add", start, b.op("Mul", b.cast(b.op("Range", 0, count, 1), np.float32), step))

@@ -1,0 +1,122 @@
+"""Convolutions, pools and batch normalisation, with channels last or first."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+from model_store.errors import FormatError, UnsupportedError
+from model_store.graph.builder import Builder, Size, Value
+from model_store.graph.layout import channels_first, channels_last, elementwise, transpose
+from model_store.graph.tf_rules.filters import Window, convolve, deconvolve, pool
+from model_store.graph.tf_rules.layer import Layer, fixed_integers, fixed_sizes
+from model_store.lowerings import LOWERINGS
+
+T = TypeVar("T")
+
+lowers = LOWERINGS["tensorflow"].lowers
+
+
+def _is_first(layer: Layer) -> bool:
+    return layer.text("data_format", "NHWC", allowed=("NHWC", "NCHW", "NDHWC", "NCDHW")).startswith("NC")
+
+
+def _with_channels_last(b: Builder, layer: Layer, x: Value, function: Callable[[Value], Value]) -> Value:
+    return channels_first(b, function(channels_last(b, x))) if _is_first(layer) else function(x)
+
+
+def _spatial(layer: Layer, per_axis: Sequence[T]) -> Sequence[T]:
+    return per_axis[2:] if _is_first(layer) else per_axis[1:-1]
+
+
+def _steps(layer: Layer, what: str, per_axis: Sequence[int], rank: int, neutral: int = 1) -> Sequence[int]:
+    if len(per_axis) != rank:
+        raise FormatError(f"its {what} are {list(per_axis)}, expected {rank} numbers")
+    if {per_axis[0], per_axis[1 if _is_first(layer) else -1]} != {neutral}:
+        raise UnsupportedError(f"its {what} are {list(per_axis)}, expected {neutral} for the batch and the channels")
+    return _spatial(layer, per_axis)
+
+
+def _window(layer: Layer, rank: int, strides: Sequence[int] | None = None) -> Window:
+    padding: str | list[int] = layer.text("padding", allowed=("SAME", "VALID", "EXPLICIT"))
+    if padding == "EXPLICIT":
+        pads = layer.integers("explicit_paddings")
+        padding = [pad for side in (0, 1) for pad in _steps(layer, "paddings", pads[side::2], rank, neutral=0)]
+    dilations = _steps(layer, "dilations", layer.integers("dilations", [1] * rank), rank)
+    return Window(_steps(layer, "strides", strides or layer.integers("strides"), rank), dilations, padding)
+
+
+def _as_onnx(b: Builder, weight: Value) -> Value:
+    return transpose(b, weight, [-1, -2, *range(b.rank(weight) - 2)])
+
+
+@lowers("Conv2D", "Conv3D")
+def conv(b: Builder, layer: Layer, x: Value, weight: Value) -> Value:
+    window = _window(layer, b.rank(weight))
+    return _with_channels_last(b, layer, x, lambda y: convolve(b, y, _as_onnx(b, weight), None, window))
+
+
+@lowers("DepthwiseConv2dNative")
+def depthwise_conv(b: Builder, layer: Layer, x: Value, weight: Value) -> Value:
+    height, width, channels, multiplier = b.dims(weight)
+    b.expect_size(x, 1 if _is_first(layer) else -1, channels, "channels")
+    weight = b.reshape(transpose(b, weight, [2, 3, 0, 1]), [channels * multiplier, 1, height, width])
+    return _with_channels_last(b, layer, x, lambda y: convolve(b, y, weight, None, _window(layer, 4), int(channels)))
+
+
+@lowers("Conv2DBackpropInput", "Conv3DBackpropInputV2")
+def transposed_conv(b: Builder, layer: Layer, shape: Value, weight: Value, x: Value) -> Value:
+    sizes: Sequence[Size] = fixed_sizes(b, shape, "output shape")
+    if len(sizes) == b.rank(weight):
+        b.expect_size(x, 0, layer.batch(b, x, sizes[0]), "rows")
+        b.expect(sizes[1 if _is_first(layer) else -1], b.dim(weight, -2), "channels in the output shape")
+        sizes = _spatial(layer, sizes)
+    window = _window(layer, b.rank(weight))
+    return _with_channels_last(b, layer, x, lambda y: deconvolve(b, y, _as_onnx(b, weight), None, window, sizes))
+
+
+@lowers("MaxPool", "MaxPoolV2", "MaxPool3D", "AvgPool", "AvgPool3D")
+def pooling(b: Builder, layer: Layer, x: Value, ksize: Value | None = None, strides: Value | None = None) -> Value:
+    rank = 5 if layer.type.endswith("3D") else 4
+    kernel = _steps(layer, "sizes", fixed_integers(b, ksize, "size") if ksize else layer.integers("ksize"), rank)
+    window = _window(layer, rank, fixed_integers(b, strides, "strides") if strides else None)
+    op_type = "MaxPool" if layer.type.startswith("Max") else "AveragePool"
+    return _with_channels_last(b, layer, x, lambda y: pool(b, op_type, y, kernel, window))
+
+
+@lowers("BiasAdd", "BiasAddV1")
+def bias_add(b: Builder, layer: Layer, x: Value, bias: Value) -> Value:
+    def add(y: Value) -> Value:
+        b.expect_size(y, -1, b.count(bias), "channels")
+        return elementwise(b, partial(b.op, "Add"), y, bias)
+
+    return _with_channels_last(b, layer, x, add)
+
+
+def _normalise(b: Builder, layer: Layer, x: Value, epsilon: float, *statistics: Value) -> Value:
+    y = x if _is_first(layer) else channels_first(b, x)
+    for statistic in statistics:
+        b.expect_size(y, 1, b.count(statistic), "channels")
+    if statistics[2:]:
+        y = b.op("BatchNormalization", y, *statistics, epsilon=epsilon)
+    else:
+        axes, along = [0, *range(2, b.rank(y))], [-1, *[1] * (b.rank(y) - 2)]
+        y = b.op("Sub", y, b.op("ReduceMean", y, axes))
+        deviation = b.op("Sqrt", b.op("Add", b.op("ReduceMean", b.op("Mul", y, y), axes), epsilon))
+        gain, shift = (b.reshape(statistic, along) for statistic in statistics)
+        y = b.op("Add", b.op("Mul", y, b.op("Div", gain, deviation)), shift)
+    return y if _is_first(layer) else channels_last(b, y)
+
+
+@lowers("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+def batch_norm(b: Builder, layer: Layer, x: Value, gain: Value, shift: Value, mean: Value, variance: Value) -> Value:
+    # Graphs such as pix2pix's are frozen in training mode, and use the statistics of each batch.
+    learnt = () if layer.flag("is_training", default=True) else (mean, variance)
+    return _normalise(b, layer, x, layer.real("epsilon", 1e-4), gain, shift, *learnt)
+
+
+@lowers("BatchNormWithGlobalNormalization")
+def old_batch_norm(
+    b: Builder, layer: Layer, x: Value, mean: Value, variance: Value, shift: Value, gain: Value
+) -> Value:
+    gain = gain if layer.flag("scale_after_normalization") else b.full(b.dims(mean), 1)
+    return _normalise(b, layer, x, layer.real("variance_epsilon"), gain, shift, mean, variance)

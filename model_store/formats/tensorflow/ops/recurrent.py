@@ -1,0 +1,100 @@
+"""Tensor arrays, which unrolled loops read and fill, and the fused LSTM cells."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from model_store.errors import LimitError, ShapeError, UnsupportedError
+from model_store.formats.tensorflow.execution import MAX_ITERATIONS
+from model_store.graph.builder import Builder, Value
+from model_store.graph.tf_rules.arranging import stack
+from model_store.graph.tf_rules.layer import Layer, fixed_integers, fixed_sizes
+from model_store.lowerings import LOWERINGS
+
+lowers = LOWERINGS["tensorflow"].lowers
+
+
+@dataclass(frozen=True)
+class TensorArray:
+    """Travels as the `flow`, which TensorFlow threads through every write."""
+
+    size: int
+    items: Mapping[int, Value]
+
+    def written(self, items: Mapping[int, Value]) -> "TensorArray":
+        return replace(self, size=max([self.size, *(index + 1 for index in items)]), items={**self.items, **items})
+
+    def read(self, index: int) -> Value:
+        if index not in self.items:
+            raise ShapeError(f"it reads item {index} of an array of {self.size}, which nothing has written")
+        return self.items[index]
+
+
+@lowers("TensorArrayV3")
+def new_array(b: Builder, layer: Layer, size: Value) -> Sequence[TensorArray]:
+    [count] = fixed_integers(b, size, "size")
+    if count > MAX_ITERATIONS:
+        raise LimitError(f"it holds {count} steps; the limit is {MAX_ITERATIONS}")
+    return [TensorArray(count, {})] * 2
+
+
+@lowers("TensorArraySizeV3")
+def array_size(b: Builder, layer: Layer, handle: TensorArray, flow: TensorArray) -> Value:
+    return b.constant(flow.size, "int32")
+
+
+@lowers("TensorArrayReadV3")
+def read(b: Builder, layer: Layer, handle: TensorArray, index: Value, flow: TensorArray) -> Value:
+    return flow.read(*fixed_integers(b, index, "index"))
+
+
+@lowers("TensorArrayGatherV3")
+def gather(b: Builder, layer: Layer, handle: TensorArray, indices: Value, flow: TensorArray) -> Value:
+    return stack(b, [flow.read(index) for index in fixed_integers(b, indices, "indices")], 0)
+
+
+@lowers("TensorArrayWriteV3")
+def write(b: Builder, layer: Layer, handle: TensorArray, index: Value, x: Value, flow: TensorArray) -> TensorArray:
+    return flow.written(dict.fromkeys(fixed_integers(b, index, "index"), x))
+
+
+@lowers("TensorArrayScatterV3")
+def scatter(b: Builder, layer: Layer, handle: TensorArray, indices: Value, x: Value, flow: TensorArray) -> TensorArray:
+    places = fixed_integers(b, indices, "indices")
+    b.expect_size(x, 0, len(places), "steps")
+    return flow.written({place: b.op("Gather", x, row) for row, place in enumerate(places)})
+
+
+def _cell(b: Builder, layer: Layer, x: Value, cell: Value, hidden: Value, *weights: Value) -> list[Value]:
+    """The seven results of one step, in TensorFlow's order."""
+    kernel, *peepholes, bias = weights
+    driven = b.op("Add", b.op("MatMul", b.op("Concat", x, hidden, axis=1), kernel), bias)
+    admit, candidate, forget, emit = b.ops("Split", driven, outputs=4, axis=1, num_outputs=4)
+
+    def gate(y: Value, cell: Value, peephole: Value) -> Value:
+        return b.op("Sigmoid", b.op("Add", y, b.op("Mul", cell, peephole)) if layer.flag("use_peephole") else y)
+
+    admit, candidate = gate(admit, cell, peepholes[0]), b.op("Tanh", candidate)
+    forget = gate(b.op("Add", forget, layer.real("forget_bias", 1.0)), cell, peepholes[1])
+    cell = b.op("Add", b.op("Mul", candidate, admit), b.op("Mul", cell, forget))
+    if (limit := layer.real("cell_clip", 3.0)) > 0:
+        cell = b.op("Clip", cell, -limit, limit)
+    emit, squashed = gate(emit, cell, peepholes[2]), b.op("Tanh", cell)
+    return [admit, cell, forget, emit, candidate, squashed, b.op("Mul", squashed, emit)]
+
+
+lowers("LSTMBlockCell")(_cell)
+
+
+@lowers("BlockLSTM")
+def block_lstm(
+    b: Builder, layer: Layer, length: Value, x: Value, cell: Value, hidden: Value, *weights: Value
+) -> Sequence[Value]:
+    b.rank(x, allowed=(3,))
+    if fixed_sizes(b, length, "seq_len_max") != [b.dim(x, 0)]:
+        raise UnsupportedError("its seq_len_max is not the number of steps")
+
+    def step(carried: Sequence[Value], items: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value]]:
+        results = _cell(b, layer, items[0], carried[0], carried[1], *weights)
+        return results[1::5], results
+
+    return b.scan(step, [cell, hidden], [x])[1]

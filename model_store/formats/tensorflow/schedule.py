@@ -1,0 +1,100 @@
+"""The order in which a graph's nodes run. A GraphDef lists them in any order, and its loops are cycles."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
+
+from model_store.errors import FormatError, LimitError
+from model_store.formats.tensorflow.reader import Node
+
+MAX_LOOP_DEPTH = 8
+
+Key = TypeVar("Key")
+_Frame: TypeAlias = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A `tf.while_loop`."""
+
+    merges: Sequence[Node]
+    """One for each variable. Its inputs are the first value and the next."""
+    condition: Node
+    steps: Sequence["Node | Loop"]
+
+
+def ancestors_first(roots: Iterable[Key], parents: Callable[[Key], Iterable[Key]]) -> list[Key]:
+    """`roots` and all that they need, each after its parents."""
+    finished: dict[Key, None] = {}
+    started = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        key, expanded = stack.pop()
+        if expanded:
+            finished[key] = None
+        elif key not in finished:
+            if key in started:
+                raise FormatError(f"node {key!r} depends on itself, outside any while loop")
+            started.add(key)
+            stack += [(key, True), *((parent, False) for parent in reversed(list(parents(key))))]
+    return list(finished)
+
+
+def sources(node: Node) -> list[str]:
+    return [*(name for name, _ in node.inputs), *node.controls]
+
+
+def running_order(nodes: Mapping[str, Node], roots: Iterable[str]) -> list[Node]:
+    """The nodes that `roots` need. Only a NextIteration comes after a node that reads it."""
+    roots = list(roots)
+    needed = dict.fromkeys(roots)
+    for name in roots:
+        for source in sources(nodes[name]):
+            if source not in nodes:
+                raise FormatError(f"node {name!r} reads {source!r}, which is not in the graph or never runs")
+            if source not in needed:
+                needed[source] = None
+                roots.append(source)
+    order = ancestors_first(needed, lambda name: [s for s in sources(nodes[name]) if nodes[s].op != "NextIteration"])
+    return [nodes[name] for name in order]
+
+
+def nest_loops(order: Sequence[Node]) -> list[Node | Loop]:
+    """`order` with the nodes of each loop gathered into one step."""
+    nodes = {node.name: node for node in order}
+    inside: dict[str, _Frame] = {}
+    leads_to: dict[str, _Frame] = {}
+    for node in order:
+        frame = inside[node.name] = max((leads_to.get(name, ()) for name in sources(node)), key=len, default=())
+        if len(frame) > MAX_LOOP_DEPTH:
+            raise LimitError(f"node {node.name!r} is inside more than {MAX_LOOP_DEPTH} loops, the limit")
+        entered = (*frame, str(node.attrs.get("frame_name"))) if node.op == "Enter" else frame
+        leads_to[node.name] = frame[:-1] if node.op == "Exit" else entered
+
+    def is_loop_merge(node: Node) -> bool:
+        return node.op == "Merge" and [nodes[name].op for name, _ in node.inputs] == ["Enter", "NextIteration"]
+
+    def steps(members: Sequence[Node], depth: int) -> list[Node | Loop]:
+        groups = defaultdict(list)
+        group_of = {}
+        for node in members:
+            group_of[node.name] = inside[node.name][: depth + 1] if len(inside[node.name]) > depth else node.name
+            groups[group_of[node.name]].append(node)
+
+        def parents(key: str | _Frame) -> list[str | _Frame]:
+            found = (group_of[name] for node in groups[key] for name in sources(node) if name in group_of)
+            return [parent for parent in found if parent != key or isinstance(key, str)]
+
+        return [nodes[k] if isinstance(k, str) else loop(groups[k], k) for k in ancestors_first(groups, parents)]
+
+    def loop(members: Sequence[Node], frame: _Frame) -> Loop:
+        own = [node for node in members if inside[node.name] == frame]
+        merges = {node.name: node for node in own if is_loop_merge(node)}
+        conditions = [node for node in own if node.op == "LoopCond"]
+        if len(conditions) != 1:
+            raise FormatError(f"loop {frame[-1]!r} has {len(conditions)} LoopCond nodes, expected 1")
+        body = [node for node in members if node.name not in merges]
+        return Loop(list(merges.values()), conditions[0], steps(body, len(frame)))
+
+    return steps(order, 0)

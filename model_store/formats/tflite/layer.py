@@ -1,0 +1,76 @@
+"""What a TFLite lowering is told of its operator."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from model_store.errors import UnsupportedError
+from model_store.formats.tflite.reader import Tensor
+from model_store.graph.builder import Builder, Value
+from model_store.graph.layout import elementwise, layout_of
+from model_store.graph.quantised import Quantisation
+from model_store.graph.tf_rules import layer as shared
+from model_store.lowerings import LOWERINGS
+
+lowers = LOWERINGS["tflite"].lowers
+
+_INTEGER_TYPES = ("int8", "uint8", "int16", "int32", "int64")
+_ACTIVATIONS = {
+    "RELU": ("Relu",),
+    "RELU6": ("Clip", 0, 6),
+    "RELU_N1_TO_1": ("Clip", -1, 1),
+    "TANH": ("Tanh",),
+}
+
+
+@dataclass(frozen=True)
+class Layer(shared.Layer):
+    """A lowering is given real numbers and returns real numbers; these are the tensors as the file stores them."""
+
+    inputs: Sequence[Tensor | None]
+    outputs: Sequence[Tensor]
+    custom_options: memoryview | None
+
+    def is_hybrid(self, weight: int = 1) -> bool:
+        """Whether float values meet quantised weights, as in a dynamic-range model."""
+        x, weights = self.inputs[0], self.inputs[weight]
+        return x is not None and weights is not None and x.type == "float32" and quantisation_of(weights) is not None
+
+
+def quantisation_of(tensor: Tensor) -> Quantisation | None:
+    if tensor.type not in _INTEGER_TYPES or not tensor.scale.any():
+        return None
+    return Quantisation(np.dtype(tensor.type), tensor.scale, tensor.zero_point, tensor.quantised_axis)
+
+
+def activate(b: Builder, layer: Layer, x: Value) -> Value:
+    """Apply the operator's fused activation."""
+    name = layer.text("fused_activation_function", "NONE")
+    if name == "NONE":
+        return x
+    if name not in _ACTIVATIONS:
+        raise UnsupportedError(f"its fused activation is {name}, expected {', '.join(_ACTIVATIONS)} or none")
+    op_type, *bounds = _ACTIVATIONS[name]
+    return elementwise(b, lambda y: b.op(str(op_type), y, *bounds), x)  # type: ignore[arg-type]
+
+
+def round_as_hybrid(b: Builder, x: Value, *, asymmetric: bool, first_axis: int = -1) -> Value:
+    """A dynamic-range kernel rounds its input to 8 bits, over the range that it has from `first_axis` on."""
+    layout = layout_of(b, x)
+    y, axes = layout.enter(x), sorted(layout.axis(axis) for axis in range(b.axis(x, first_axis), b.rank(x)))
+
+    def nearest(value: Value) -> Value:  # halves go away from zero
+        return b.op("Mul", b.op("Sign", value), b.op("Floor", b.op("Add", b.op("Abs", value), 0.5)))
+
+    def step(width: Value, steps: float) -> Value:
+        return b.op("Where", b.op("Greater", width, 0.0), b.op("Div", width, steps), 1.0)
+
+    if not asymmetric:
+        scale = step(b.op("ReduceMax", b.op("Abs", y), axes), 127.0)
+        return layout.leave(b.op("Mul", nearest(b.op("Div", y, scale)), scale))
+    low, high = b.op("Min", b.op("ReduceMin", y, axes), 0.0), b.op("Max", b.op("ReduceMax", y, axes), 0.0)
+    scale = step(b.op("Sub", high, low), 255.0)
+    zero = nearest(b.op("Sub", -128.0, b.op("Div", low, scale)))
+    stored = b.op("Clip", b.op("Add", nearest(b.op("Div", y, scale)), zero), -128.0, 127.0)
+    return layout.leave(b.op("Mul", b.op("Sub", stored, zero), scale))
