@@ -47,6 +47,7 @@ class Source:
     archive: bool
     _snapshot: Snapshot = field(repr=False)
     _left_out: frozenset[str] = field(repr=False)
+    version: int = 1
 
     @cached_property
     def files(self) -> Mapping[str, memoryview]:
@@ -125,7 +126,8 @@ def open_source(
         raise FormatError(f"{folder.name} is a link that leads outside the model's folder; copy the files in")
     name = stem_of(named) if named else home.name
     settings = _settings(here, f"{name}.toml", CONFIG_FILE) if named else _settings(here, CONFIG_FILE)
-    return _open(name, here, settings or _settings(Folder(home, bounds), CONFIG_FILE), overrides, named)
+    opened = _open(name, here, settings or _settings(Folder(home, bounds), CONFIG_FILE), overrides, named)
+    return replace(opened, version=1 if folder == home else int(folder.name))
 
 
 def locate(source: str | os.PathLike[str]) -> Path:

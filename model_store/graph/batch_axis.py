@@ -70,10 +70,12 @@ class _Proof:
             # A check fails the batch if it fails for any row, and each is then run alone.
             verdict = use.facts[1]
             return verdict if isinstance(verdict, Mixed) and verdict.node.op_type != "ReduceMax" else use.facts[0]
-        reads = [*use.facts, *map(self.fact, _captured(node))]
+        inner = list(_inner_nodes(node))
+        # A subgraph's own values have no fact yet, and pass for fixed.
+        reads = [*use.facts, *(self.fact(operand) for reader in inner for operand in reader.inputs)]
         if mixed := next((fact for fact in reads if isinstance(fact, Mixed)), None):
             return mixed
-        need(node.op_type not in _RANDOM)
+        need(not any(member.op_type in _RANDOM for member in (node, *inner)))
         if all(fact is Plain.FIXED for fact in reads):
             return Plain.FIXED
         need(not node.domain)
@@ -136,12 +138,10 @@ def _stacked(fact: Fact, axis: int) -> Fact:
     return fact.inserted(axis) if isinstance(fact, Rows) else fact
 
 
-def _captured(node: ir.Node) -> Iterator[Value | None]:
-    """What a node's subgraphs read. Their own values have no fact yet, and pass for fixed."""
+def _inner_nodes(node: ir.Node) -> Iterator[ir.Node]:
     for attribute in node.attributes.values():
         if attribute.type == ir.AttributeType.GRAPH:
-            for inner in attribute.as_graph().all_nodes():
-                yield from inner.inputs
+            yield from attribute.as_graph().all_nodes()
 
 
 def _spreads(use: Use) -> bool:

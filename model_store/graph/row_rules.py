@@ -242,7 +242,7 @@ def _resize(use: Use) -> Rows:
     rows = use.data(3)
     # Interpolating along the rows takes none of a neighbour, but none of a NaN is a NaN.
     need(use.attribute("mode", "nearest") == "nearest" or (rows.axis == 0 and use.rank() >= 4))
-    need(use.attribute("coordinate_transformation_mode") != "tf_crop_and_resize")
+    need(use.attribute("coordinate_transformation_mode") not in ("tf_crop_and_resize", "tf_half_pixel_for_nn"))
     need(use.attribute("keep_aspect_ratio_policy", "stretch") == "stretch")
     axes = [axis % use.rank() for axis in use.attribute("axes", range(use.rank()))]
     if rows.axis not in axes:

@@ -116,6 +116,7 @@ def test_the_highest_version_is_the_default_and_shares_the_settings(tmp_path):
         open_source(folder, version=1),
     ]
 
+    assert [source.version for source in sources] == [10, 10, 2, 1]
     assert [(source.name, *source.files, source.config.softmax) for source in sources] == [
         ("faces", "c.t7", True),
         ("faces", "c.t7", True),

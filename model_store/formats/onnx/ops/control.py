@@ -14,7 +14,7 @@ from model_store.graph.sizes import has_rank, same
 
 def _result(b: Builder, value: Value) -> Result:
     """Without the sizes that have no meaning outside a body."""
-    return value.dtype, [size if b._is_visible(size) else None for size in b.dims(value)] if has_rank(value) else None
+    return value.dtype, [size if b.is_visible(size) else None for size in b.dims(value)] if has_rank(value) else None
 
 
 def _either(first: Result, second: Result) -> Result:
@@ -63,6 +63,8 @@ def loop(b: Builder, layer: Layer, count: Value | None, going: Value | None = No
         for node in graph.all_nodes():
             for index in range(len(node.inputs)):
                 node.replace_input_with(index, None)
+    for counter in graph.inputs[:2]:  # onnxruntime will not guess whether these are scalars
+        counter.shape = ir.Shape([1] * b.rank(counter) if has_rank(counter) else [])
     stacks = [_stacked(result, 0, _trips(b, count, going, graph)) for result in results[len(start) :]]
     return b.emit("Loop", [count, going, *start], {"body": graph}, carried + stacks)
 

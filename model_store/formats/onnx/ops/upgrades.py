@@ -9,6 +9,7 @@ from model_store.errors import FormatError, ShapeError, UnsupportedError
 from model_store.formats.onnx.layer import Layer, as_is, constant, lowers
 from model_store.graph.builder import CHECK_PREFIX, Builder, Operand, Value
 from model_store.graph.sizes import has_rank, same
+from model_store.graph.windows import same_padding
 
 Results = Value | Sequence[Value]
 
@@ -115,6 +116,18 @@ def lp_pool(b: Builder, layer: Layer, x: Value) -> Results:
     if layer.get("p", 2) % 1:
         raise UnsupportedError(f"got p = {layer.get('p')}, expected a whole number")
     return as_is(b, layer, x)
+
+
+@lowers("AveragePool", "Conv", "MaxPool")
+def dilated_window(b: Builder, layer: Layer, x: Value, *weights: Value | None) -> Results:
+    padding, dilations = layer.get("auto_pad", ""), layer.get("dilations", [1])
+    if not padding.startswith("SAME") or max(dilations) == 1:
+        return as_is(b, layer, x, *weights)
+    # onnxruntime's own SAME padding leaves dilation out, or refuses it.
+    kernel = b.dims(weights[0])[2:] if weights and weights[0] else layer.need("kernel_shape")
+    axes = zip(b.dims(x)[2:], map(int, kernel), layer.get("strides", [1] * len(kernel)), dilations, strict=True)
+    before, after = zip(*(same_padding(*axis, lower=padding == "SAME_LOWER") for axis in axes), strict=True)
+    return as_is(b, layer.changed(auto_pad=None, pads=[*before, *after]), x, *weights)
 
 
 @_since(11, "Pad")
