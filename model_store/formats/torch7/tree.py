@@ -88,7 +88,4 @@ def _restore_weight(layer: Layer, child: Instance) -> None:
     with np.errstate(all="ignore"):
         scale = layer.array("g", [-1]) / np.sqrt(np.einsum("ij,ij->i", direction, direction) + 1e-4)
         weight = direction * scale.astype(np.float32)[:, None]
-    # Torch7 swaps axes of the flat matrix, then copies it in element order.
-    if axis > 1:
-        raise FormatError(f"its outputDim is {axis + 1}, which Torch7 itself cannot run")
-    child["weight"] = (weight.T if axis else weight).reshape(sizes)
+    child["weight"] = np.moveaxis(weight.reshape(sizes[axis], *sizes[:axis], *sizes[axis + 1 :]), 0, axis)

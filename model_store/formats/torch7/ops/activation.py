@@ -81,8 +81,7 @@ def soft_plus(b: Builder, layer: Layer, x: Value) -> Value:
 
 @lowers("nn.LogSigmoid")
 def log_sigmoid(b: Builder, layer: Layer, x: Value) -> Value:
-    # Torch7's own formula, which overflows to minus infinity below -88.
-    return b.op("Neg", b.op("Log", b.op("Add", b.op("Exp", b.op("Neg", x)), 1.0)))
+    return b.op("Neg", b.op("Softplus", b.op("Neg", x)))
 
 
 @lowers("nn.HardShrink", "nn.SoftShrink")

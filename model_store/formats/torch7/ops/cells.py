@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from model_store.errors import LimitError, UnsupportedError
+from model_store.errors import LimitError, ShapeError, UnsupportedError
 from model_store.formats.torch7.layer import Layer
 from model_store.formats.torch7.memory import (
     MAX_SLICES,
@@ -185,6 +185,8 @@ def bidirectional_language_model(run: Run, layer: Layer, data: Data) -> Data:
     """Each step sees the steps before it and those after it, but not itself."""
     b = run.b
     items = elements(b, data)
+    if len(items) < 2:
+        raise ShapeError(f"got {len(items)} steps, expected at least 2")
     before, after = (
         elements(b, run.forward(layer.child(0), items[:-1])),
         elements(b, run.forward(layer.child(1), items[1:])),

@@ -59,7 +59,10 @@ def inception(run: Run, layer: Layer, data: Data) -> Data:
     if b.rank(x.value) != 3:
         return run.forward(layer.child(), x)
     output = tensor_of(run.forward(layer.child(), x.reshaped(b, [1, *b.dims(x.value)])))
-    return output.reshaped(b, b.dims(output.value)[1:])
+    # dpnn then takes off the height instead of the batch axis, so a single sample rarely works.
+    rows, channels, height, width = b.dims(output.value)
+    b.expect(height, 1, "rows of output from a sample without a batch axis")
+    return output.reshaped(b, [rows, channels, width])
 
 
 @steers("nn.CReLU")

@@ -6,6 +6,7 @@ import numpy as np
 
 from model_store.formats.torch7.layer import Layer
 from model_store.formats.torch7.memory import Data, Tensor
+from model_store.formats.torch7.objects import Instance
 from model_store.formats.torch7.ops.rules import p_norm, sample_or_batch
 from model_store.formats.torch7.run import Run, lowers, steers
 from model_store.graph import windows
@@ -47,7 +48,25 @@ def instance_normalization(b: Builder, layer: Layer, x: Value) -> Value:
     channels = layer.array("weight").size
     b.rank(x, allowed=(4,))
     b.expect_size(x, 1, channels, "channels")
-    return b.op("InstanceNormalization", x, *_scale_and_shift(b, layer, channels), epsilon=layer.number("eps", 1e-5))
+    weights, eps = _scale_and_shift(b, layer, channels), layer.number("eps", 1e-5)
+    if not _ran_without_normalizing(layer):
+        return b.op("InstanceNormalization", x, *weights, epsilon=eps)
+    b.note("InstanceNormalization only scales and shifts, as it did in the version of nn that saved this network")
+    return b.op("BatchNormalization", x, *weights, b.full([channels], 0), b.full([channels], 1), epsilon=eps)
+
+
+def _ran_without_normalizing(layer: Layer) -> bool:
+    """The module folds its input into a batch of one, and runs a `bn` child on it in training mode.
+
+    From August 2017, nn takes the running statistics for a batch of one and never updates them, so a network trained
+    since then learnt without normalisation. The child exists only once the module has run, so statistics that are
+    still exactly 0 and 1 tell such a network.
+    """
+    child = layer.fields.get("bn")
+    if not isinstance(child, Instance):
+        return False
+    bn = Layer(layer.name, child)
+    return "running_var" in bn and not bn.array("running_mean").any() and bool((bn.array("running_var") == 1).all())
 
 
 @lowers("nn.Normalize")
@@ -87,7 +106,8 @@ def _local_estimate(run: Run, estimator: Layer, coverage: Layer, x: Value) -> Va
     b.rank(x, allowed=(3, 4))
     estimate = run.floats(run.forward(estimator, Tensor(x)))
     with run.repetition(first=coverage is not estimator):
-        return b.op("Div", estimate, run.floats(run.forward(coverage, Tensor(b.full(b.dims(x)[-3:], 1)))))
+        share = run.floats(run.forward(coverage, Tensor(b.full(b.dims(x)[-3:], 1))))
+    return b.op("Div", b.reshape(estimate, b.dims(x)), b.reshape(share, b.dims(x)[-3:]))
 
 
 @steers("nn.SpatialSubtractiveNormalization")

@@ -13,6 +13,8 @@ def _pad(b: Builder, x: Value, before: list[int], after: list[int], mode: str = 
     b.rank(x, allowed=(len(before) + 1, len(before) + 2))
     sizes = list(zip(b.dims(x)[-len(before) :], before, after, strict=True))
     check_positive([size + first + last for size, first, last in sizes], "cropping")
+    if mode == "constant":
+        check_positive([size + min(first, 0) + min(last, 0) for size, first, last in sizes], "cropping")
     if mode == "reflect" and any(isinstance(size, int) and max(pads) >= size for size, *pads in sizes):
         raise ShapeError(f"the input is too small to reflect {before} before and {after} after")
     # Torch7 takes the border from the whole input, also from what the other side crops away.
