@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from model_store.graph import boxes
-from model_store.graph.builder import Builder, Value
+from model_store.graph.builder import Builder, Size, Value
 from model_store.graph.formulas import round_away
 from model_store.tensors import Array
 
@@ -53,8 +53,31 @@ def _image_of(b: Builder, x: Value, regions: Value) -> Value:
 def roi_pool(b: Builder, x: Value, regions: Value, size: Sequence[int], scale: float) -> Value:
     """The maximum of each bin of `regions`, which are rows of an image's index and four corners."""
     b.rank(x, allowed=(4,))
-    regions = b.op("Concat", b.cast(_image_of(b, x, regions), np.float32), b.narrow(regions, 1, 1, 4), axis=1)
-    return b.op("MaxRoiPool", x, regions, pooled_shape=size, spatial_scale=scale)
+    (_, channels, height, width), count = b.dims(x), b.dim(regions, 0)
+    pixels = b.reshape(b.transpose(x, [0, 2, 3, 1]), [-1, channels])
+
+    def cells(low: Value, high: Value, bins: int, extent: Size) -> tuple[Value, Value]:
+        """`[bins, n]` positions, the last repeated where a bin is short of n; and which bins have any."""
+        step = b.op("Div", b.op("Max", b.op("Add", b.op("Sub", high, low), 1.0), 1.0), float(bins))
+        edges = b.op("Mul", step, np.arange(bins + 1, dtype=np.float32)[:, None])
+        bounds = b.op("Floor", b.narrow(edges, 0, 0, bins)), b.op("Ceil", b.narrow(edges, 0, 1, bins))
+        start, end = (b.op("Clip", b.cast(b.op("Add", edge, low), np.int64), 0, extent) for edge in bounds)
+        longest = b.op("Max", b.op("ReduceMax", b.op("Sub", end, start), keepdims=0), 1)
+        positions = b.op("Min", b.op("Add", start, b.op("Range", 0, longest, 1)), b.op("Sub", end, 1))
+        return b.op("Max", positions, 0), b.op("Greater", end, start)
+
+    def pool(image: Value, corners: Value) -> list[Value]:
+        left, top, right, bottom = (b.op("Gather", corners, index) for index in range(4))
+        (rows, tall), (columns, wide) = cells(top, bottom, size[0], height), cells(left, right, size[1], width)
+        rows = b.op("Mul", b.op("Add", rows, b.op("Mul", image, height)), width)
+        found = b.op("Gather", pixels, b.op("Add", b.unsqueeze(rows, 1, 3), b.unsqueeze(columns, 0, 2)))
+        best = b.op("ReduceMax", found, [2, 3], keepdims=0)
+        return [b.op("Where", b.op("And", b.unsqueeze(tall, 1), wide), best, 0.0)]
+
+    # onnxruntime has no MaxRoiPool in this opset. A spare region keeps the loop from being empty.
+    corners = round_away(b, b.op("Mul", b.narrow(regions, 1, 1, 4), scale))
+    (pooled,) = b.map_rows(pool, *(b.pad(y, [0, 0], [1, 0]) for y in (_image_of(b, x, regions), corners)))
+    return b.transpose(b.narrow(pooled, 0, 0, count), [0, 3, 1, 2])
 
 
 def position_sensitive_pool(b: Builder, x: Value, regions: Value, channels: int, bins: int, scale: float) -> Value:

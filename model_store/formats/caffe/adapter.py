@@ -11,7 +11,15 @@ from model_store.errors import ConfigError, FormatError, UnsupportedError
 from model_store.formats import FORMATS
 from model_store.formats.caffe import ops  # noqa: F401 (registers the lowerings)
 from model_store.formats.caffe.fields import unknown_fields
-from model_store.formats.caffe.net import DATA_LAYERS, Layer, Net, needed_for, read_prototxt, unconsumed
+from model_store.formats.caffe.net import (
+    DATA_LAYERS,
+    Layer,
+    Net,
+    describe_overwrite,
+    needed_for,
+    read_prototxt,
+    unconsumed,
+)
 from model_store.formats.caffe.reader import read_caffemodel
 from model_store.formats.caffe.weights import describe_misfits, with_weights
 from model_store.graph.builder import Builder, Value, unknown_outputs
@@ -120,6 +128,7 @@ def open_model(files: Mapping[str, memoryview], config: ModelConfig) -> Adapter:
     prototxt, caffemodel = _pick_files(files)
     net = read_prototxt(files[prototxt], prototxt)
     layers = with_weights(_with_inputs(net), read_caffemodel(files[caffemodel], caffemodel) if caffemodel else {})
+    overwrite = describe_overwrite(layers)
     if config.outputs:
         blobs = {top for layer in layers for top in layer.tops}
         if unknown := [name for name in config.outputs if name not in blobs]:
@@ -127,10 +136,11 @@ def open_model(files: Mapping[str, memoryview], config: ModelConfig) -> Adapter:
         layers = needed_for(layers, config.outputs)
 
     causes = describe_misfits(_ours(layers), caffemodel)
-    if unsupported := _LOWERINGS.describe_unknown((layer.name, layer.type) for layer in layers):
+    unknown_types = _LOWERINGS.describe_unknown((layer.name, layer.type) for layer in layers)
+    if unsupported := [cause for cause in (unknown_types, overwrite) if cause]:
         if any(layer.type.endswith(("Loss", "Accuracy")) for layer in layers):
             causes.append("this net is for training: bring its deploy prototxt, or name `outputs` in model.toml")
-        raise UnsupportedError(f"{prototxt}: {'; '.join([unsupported, *causes])}")
+        raise UnsupportedError(f"{prototxt}: {'; '.join([*unsupported, *causes])}")
     if causes:
         raise FormatError(f"{prototxt}: {'; '.join(causes)}")
     return CaffeAdapter(net.name, layers, config.outputs or unconsumed(layers))

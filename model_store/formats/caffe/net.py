@@ -12,6 +12,7 @@ from model_store.tensors import Array
 DATA_LAYERS = ("AnnotatedData", "Data", "HDF5Data", "ImageData", "MemoryData", "VideoData", "WindowData")
 """They read a data set. Here the caller supplies their tops."""
 
+_VIEWS = ("Flatten", "Reshape", "Split")
 _PHASES = {"TRAIN": 0, "TEST": 1}
 
 
@@ -124,3 +125,26 @@ def needed_for(layers: Sequence[Layer], outputs: Sequence[str]) -> list[Layer]:
             wanted.difference_update(layer.tops)
             wanted.update(layer.bottoms)
     return kept[::-1]
+
+
+def describe_overwrite(layers: Sequence[Layer]) -> str | None:
+    """Some layers' tops share their bottom's memory, so in Caffe a layer that works in place on one changes both."""
+    memory: dict[str, int] = {}
+    writers: dict[int, Layer] = {}
+    seen: dict[str, Layer | None] = {}
+    for index, layer in enumerate(layers):
+        for bottom in layer.bottoms:
+            if (writer := writers.get(memory[bottom])) is not seen[bottom] and writer and layer.type != "Silence":
+                return (
+                    f"layer {writer.name!r} works in place on memory that {bottom!r} shares, before {layer.name!r} "
+                    "reads it; give that layer a top of its own"
+                )
+        for position, top in enumerate(layer.tops):
+            if top in layer.bottoms or (layer.type in _VIEWS and layer.bottoms):
+                memory[top] = memory[top if top in layer.bottoms else layer.bottoms[0]]
+                if layer.type not in (*_VIEWS, "Dropout"):
+                    writers[memory[top]] = layer
+            else:
+                memory[top] = index + position * len(layers)
+            seen[top] = writers.get(memory[top])
+    return None

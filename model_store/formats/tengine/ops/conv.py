@@ -42,12 +42,9 @@ def convolution(b: Builder, layer: Layer, x: Value, weight: Value, bias: Value |
     for axis in (0, 1):
         if pads[axis] < 0:
             size, kernel, lower = b.dim(x, 2 + axis), b.size(weight, 2 + axis), pads[axis] != -1
-            before, after = windows.same_padding(size, kernel, strides[axis], dilations[axis], lower=lower)
-            if dilations[axis] > 1 and not layer.channels_last:
-                b.note(f"layer {layer.name!r} leaves dilation out of its SAME padding, as Tengine does")
-                short = windows.same_padding(size, kernel, strides[axis], lower=lower)[0]
-                before, after = short, before + after - short
-            pads[axis], pads[axis + 2] = before, after
+            # Tengine leaves dilation out of SAME, so its result shrinks. NHWC files get what TensorFlow meant.
+            dilation = dilations[axis] if layer.channels_last else 1
+            pads[axis], pads[axis + 2] = windows.same_padding(size, kernel, strides[axis], dilation, lower=lower)
     b.expect_size(x, 1, b.dim(weight, 1) * layer["group"], "channels")
     y = b.op("Conv", x, weight, _flat(b, bias), strides=strides, dilations=dilations, pads=pads, group=layer["group"])
     return _activate(b, layer, y, {1: (-1, 1), 6: (0, 6)})

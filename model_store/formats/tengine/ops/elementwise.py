@@ -10,7 +10,7 @@ from model_store.formats.tengine.reader import Layer
 from model_store.graph import layout
 from model_store.graph.builder import Builder, Value
 from model_store.graph.formulas import round_away
-from model_store.graph.sizes import Free, product, same
+from model_store.graph.sizes import BATCH, product, same
 from model_store.lowerings import LOWERINGS
 
 lowers = LOWERINGS["tengine"].lowers
@@ -101,17 +101,20 @@ def prelu(b: Builder, layer: Layer, x: Value, slopes: Value) -> Value:
     return b.op("PRelu", x, per_channel(b, slopes, x))
 
 
-def _bulk(b: Builder, x: Value, first_axis: int) -> int:
-    """Enough of a count of elements to tell which operand is broadcast."""
-    return int(product(2 if isinstance(size, Free) else size for size in b.dims(x)[first_axis:]))
+def _is_smaller(b: Builder, x: Value, other: Value) -> bool:
+    """For one image. Free sizes are asked for only if the fixed ones leave it open."""
+    start = int(b.rank(x) == b.rank(other) > 1)
+    mine, theirs = ([size for size in b.dims(y)[start:] if not same(size, BATCH)] for y in (x, other))
+    at_least = product(size for size in mine if isinstance(size, int))
+    return not (isinstance(product(theirs), int) and at_least >= product(theirs)) and product(mine) < product(theirs)
 
 
 def _combine(b: Builder, layer: Layer, function: str, x: Value, other: Value) -> Value:
     """Tengine goes by counts of elements. The result has the shape of the larger operand."""
-    alike = b.rank(x) == b.rank(other) > 1
-    if _bulk(b, x, alike) < _bulk(b, other, alike):
+    ordered = function in ("Sub", "Div", "Pow")
+    if (ordered or b.rank(x) != b.rank(other)) and _is_smaller(b, x, other):
         x, other = other, x
-        if function in ("Sub", "Div", "Pow"):
+        if ordered:
             b.note(f"layer {layer.name!r} swaps its operands as Tengine does, because the second is the larger")
     if same(b.count(other), 1):
         other = b.reshape(other, [])

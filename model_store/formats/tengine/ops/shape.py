@@ -185,11 +185,7 @@ def depth_to_space(b: Builder, layer: Layer, x: Value) -> Value:
 @lowers("SpaceToDepth")
 @channels_first
 def space_to_depth(b: Builder, layer: Layer, x: Value) -> Value:
-    y = b.op("SpaceToDepth", x, blocksize=layer["block"])
-    if layer.channels_last:
-        return y
-    b.note(f"layer {layer.name!r} only reshapes, as Tengine does on a CPU")
-    return b.reshape(x, b.dims(y))
+    return b.op("SpaceToDepth", x, blocksize=layer["block"])
 
 
 @lowers("Reorg")
