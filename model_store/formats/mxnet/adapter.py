@@ -7,7 +7,7 @@ import numpy as np
 
 from model_store.adapter import Adapter
 from model_store.config import ModelConfig
-from model_store.errors import FormatError, UnsupportedError
+from model_store.errors import ConfigError, FormatError, UnsupportedError
 from model_store.formats.mxnet import ops, roles, walk  # noqa: F401 (ops registers the lowerings)
 from model_store.formats.mxnet.checkpoint import Checkpoint, Files, read_checkpoint
 from model_store.formats.mxnet.reader import DTYPES
@@ -29,6 +29,7 @@ class MXNetAdapter(Adapter):
         self.checkpoint = checkpoint
         self.symbol = symbol = checkpoint.symbol
         declared = {spec.name for spec in config.inputs if spec.name} | set(checkpoint.input_shapes)
+        self.needs_state = config.stateful and not config.state
         self.names = roles.tensor_names(symbol)
         self.outputs_of = defaultdict(list)
         for entry in self.names:
@@ -95,6 +96,11 @@ class MXNetAdapter(Adapter):
                 for entry in self.outputs_of[index]:
                     if entry.output < len(values):
                         b.offer(self.names[entry], values[entry.output])
+        if self.needs_state and not b.next_states:
+            raise ConfigError(
+                "stateful: the model has no one-way RNN that starts from a constant; "
+                "if its state is among its inputs and outputs, pair them with `state`"
+            )
         return {name: _output(b, name, walk.result(self.symbol, results, head)) for name, head in self.heads.items()}
 
     def _variable(self, b: Builder, index: int, inputs: Mapping[str, Value]) -> Value:

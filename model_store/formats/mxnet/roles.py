@@ -20,7 +20,10 @@ _ENDS_INTEGERS = {"Cast", "amp_cast", "Embedding", "_contrib_SparseEmbedding", "
 _INDEXED = {"take", "pick", "gather_nd", "batch_take", "softmax", "SequenceMask", "SequenceLast", "SequenceReverse"}
 
 _NAMED_OUTPUTS = {
-    "RNN": ("output", "state", "state_cell"),
+    **dict.fromkeys(("_npi_concatenate", "_npi_hstack", "_npi_dstack", "_npi_matmul"), ("out",)),
+    "_npi_var": ("var",),
+    "_npi_std": ("std",),
+    "RNN": ("output", "state_output", "statecell_output"),
     "BatchNorm": ("output", "mean", "var"),
     "LayerNorm": ("output", "mean", "std"),
     "GroupNorm": ("output", "mean", "std"),
@@ -28,7 +31,7 @@ _NAMED_OUTPUTS = {
     "_contrib_MultiProposal": ("output", "score"),
 }
 # MXNet counts outputs that it hides, too.
-_ALWAYS_NUMBERED = {"_contrib_box_nms", "_contrib_bipartite_matching", "moments", "sort", "argsort"}
+_ALWAYS_NUMBERED = {"_contrib_box_nms", "_linalg_det", "moments", "sort"}
 
 
 def is_input(node: Node, weights: Collection[str], declared: Collection[str]) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from model_store.formats.mxnet.layer import Layer
 from model_store.formats.mxnet.ops.common import alike, along, lowers, nonzero, real
+from model_store.formats.mxnet.walk import as_type
 from model_store.graph.builder import Builder, Value
 
 Function = Callable[[Builder, Value, Value], Value]
@@ -99,10 +100,10 @@ def _tensors(name: str, b: Builder, layer: Layer, x: Value, y: Value) -> Value:
 
 def _scalar(name: str, reverse: bool, b: Builder, layer: Layer, x: Value) -> Value:
     number, dtype = layer.number("scalar", 1), b.dtype(x)
-    if not layer.flag("is_int", default=True) or (layer.type.startswith("_npi_") and not number.is_integer()):
-        dtype = np.dtype(np.float32)
-    y = b.constant(number, np.int64 if dtype == np.bool_ else dtype)
-    return _apply(b, layer, name, *((y, x) if reverse else (x, y)))
+    widens = not layer.flag("is_int", default=True) and dtype.kind != "f"
+    y = b.constant(number, np.float32 if widens else np.int64 if dtype == np.bool_ else dtype)
+    z = _apply(b, layer, name, *((y, x) if reverse else (x, y)))
+    return as_type(b, z, np.dtype(np.float64)) if widens and name != "div" and b.dtype(z).kind == "f" else z
 
 
 def _register(name: str) -> None:

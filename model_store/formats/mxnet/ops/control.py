@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
+import onnx_ir as ir
 
 from model_store.formats.mxnet.layer import Layer
 from model_store.formats.mxnet.ops.common import lowers, nonzero
@@ -91,4 +92,6 @@ def while_loop(b: Builder, layer: Layer, *inputs: Value) -> Sequence[Value]:
 
     operands = [b.constant(most, np.int64), goes_on(start), *blanks, *start]
     graph = b.subgraph([b.placeholder(x.dtype, b.dims(x)) for x in operands], step)
+    for scalar in graph.inputs[:2]:
+        scalar.shape = ir.Shape([])  # onnxruntime must be told
     return b.emit("Loop", operands, {"body": graph}, [(x.dtype, b.dims(x)) for x in operands[2:]])

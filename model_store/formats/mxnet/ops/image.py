@@ -5,6 +5,7 @@ import numpy as np
 from model_store.errors import UnsupportedError
 from model_store.formats.mxnet.layer import Layer
 from model_store.formats.mxnet.ops.common import lowers, real
+from model_store.formats.mxnet.ops.resample import resize
 from model_store.formats.mxnet.ops.slicing import flipped
 from model_store.graph.builder import Builder, Value
 
@@ -38,7 +39,7 @@ def flip(b: Builder, layer: Layer, x: Value) -> Value:
 
 
 @lowers("_image_resize")
-def resize(b: Builder, layer: Layer, x: Value) -> Value:
+def image_resize(b: Builder, layer: Layer, x: Value) -> Value:
     rank, size = b.rank(x, allowed=(3, 4)), layer.integers("size")
     nearest = layer.text("interp", "1", allowed=("0", "1")) == "0"
     if b.dtype(x).kind != "f" and not nearest:
@@ -53,5 +54,4 @@ def resize(b: Builder, layer: Layer, x: Value) -> Value:
             cells = np.minimum(np.arange(count) * (1 / (count / b.size(x, axis))), b.size(x, axis) - 1)
             x = b.op("Gather", x, cells.astype(np.int64), axis=axis)
         return x
-    y = b.op("Resize", b.move_axis(x, -1, -3), None, None, [height, width], axes=[rank - 2, rank - 1], mode="linear")
-    return b.move_axis(y, -3, -1)
+    return b.move_axis(resize(b, b.move_axis(x, -1, -3), [height, width], mode="linear"), -3, -1)

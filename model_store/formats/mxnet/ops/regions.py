@@ -7,9 +7,9 @@ import numpy as np
 from model_store.errors import ShapeError
 from model_store.formats.mxnet.layer import Layer
 from model_store.formats.mxnet.ops.common import along, lowers, positions, real, whole
-from model_store.formats.mxnet.ops.unary import round_away
 from model_store.graph import regions
 from model_store.graph.builder import Builder, Value
+from model_store.graph.formulas import round_away
 from model_store.graph.sizes import quotient
 
 MAX_SAMPLED_CELLS = 4096
@@ -20,6 +20,7 @@ def _expect_regions(b: Builder, x: Value, rois: Value, columns: int = 5) -> None
     b.rank(x, allowed=(4,))
     b.rank(rois, allowed=(2,))
     b.expect_size(rois, 1, columns, "numbers for a region")
+    b.opsets[""] = 21  # onnxruntime has no kernels for version 22 of its region operators.
 
 
 def _image_index(b: Builder, x: Value, rois: Value, lowest: int = 0) -> Value:

@@ -13,6 +13,11 @@ from model_store.graph.builder import Builder, Size, Value
 _PARITY_MODES = ("to_even_down", "to_even_up", "to_odd_down", "to_odd_up")
 
 
+def resize(b: Builder, x: Value, sizes: Sequence[Size], **attributes: str) -> Value:
+    """Give the last two axes these sizes. onnxruntime mishandles Resize's `axes` next to a Transpose."""
+    return b.op("Resize", x, None, None, [*b.dims(x)[:-2], *sizes], **attributes)
+
+
 @lowers("UpSampling")
 def upsampling(b: Builder, layer: Layer, x: Value, *others: Value) -> Value:
     layer.ignore("num_filter")
@@ -37,7 +42,7 @@ def upsampling(b: Builder, layer: Layer, x: Value, *others: Value) -> Value:
                 raise ShapeError(f"an axis of {have} cannot be repeated to make {size}")
         # Sampling at the centres keeps a ratio that float32 cannot hold from picking the cell before.
         centres = nearest | {"coordinate_transformation_mode": "half_pixel", "nearest_mode": "round_prefer_floor"}
-        scaled.append(b.op("Resize", other, None, None, list(sizes), axes=[2, 3], **centres))
+        scaled.append(resize(b, other, sizes, **centres))
     return b.op("Sum", *alike(b, scaled)) if adds and others else join(b, scaled, 1)
 
 
@@ -73,7 +78,7 @@ def bilinear_resize(b: Builder, layer: Layer, x: Value, like: Value | None = Non
         raise ShapeError(f"cannot resize to {list(sizes)}")
     # Either way, an output of one cell takes the first.
     mode = "align_corners" if layer.flag("align_corners", default=True) else "pytorch_half_pixel"
-    return b.op("Resize", x, None, None, list(sizes), axes=[2, 3], mode="linear", coordinate_transformation_mode=mode)
+    return resize(b, x, sizes, mode="linear", coordinate_transformation_mode=mode)
 
 
 def _sampled(b: Builder, x: Value, grid: Value) -> Value:

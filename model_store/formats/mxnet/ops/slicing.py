@@ -5,7 +5,7 @@ from itertools import pairwise, zip_longest
 
 from model_store.errors import FormatError, LimitError, ShapeError
 from model_store.formats.mxnet.layer import Layer
-from model_store.formats.mxnet.ops.common import at_least_1d, lowers, positions
+from model_store.formats.mxnet.ops.common import lowers, positions
 from model_store.graph.builder import Builder, Size, Value
 from model_store.graph.shapes import END
 from model_store.graph.sizes import quotient
@@ -92,7 +92,7 @@ def slice_channel(b: Builder, layer: Layer, x: Value) -> Sequence[Value]:
     if not layer.flag("squeeze_axis", default=False):
         return _equal_pieces(b, x, axis, count)
     b.expect_size(x, axis, count, f"on axis {axis}")
-    return [at_least_1d(b, b.squeeze(piece, axis)) for piece in _equal_pieces(b, x, axis, count)]
+    return [b.squeeze(piece, axis) for piece in _equal_pieces(b, x, axis, count)]
 
 
 @lowers("_split_v2", "_npi_split")

@@ -9,19 +9,13 @@ from model_store.formats.mxnet.layer import Layer
 from model_store.formats.mxnet.ops.common import lowers, nonzero, real
 from model_store.formats.mxnet.walk import PRECISION, as_type
 from model_store.graph.builder import Builder, Value
+from model_store.graph.formulas import round_away
 
 Function = Callable[[Builder, Value], Value]
 
 
-def truncate(b: Builder, x: Value) -> Value:
+def _truncate(b: Builder, x: Value) -> Value:
     return b.op("Where", b.op("Less", x, 0.0), b.op("Ceil", x), b.op("Floor", x))
-
-
-def round_away(b: Builder, x: Value) -> Value:
-    """C's `round`. Adding a half first would itself round, just below one."""
-    kept = truncate(b, x)
-    outward = b.op("Add", kept, b.op("Sign", x))
-    return b.op("Where", b.op("GreaterOrEqual", b.op("Abs", b.op("Sub", x, kept)), 0.5), outward, kept)
 
 
 def _round_half_down(b: Builder, x: Value) -> Value:
@@ -72,8 +66,8 @@ _FUNCTIONS: dict[str, Function] = {
     "radians": lambda b, x: b.op("Mul", x, math.pi / 180),
     "round": round_away,
     "rint": _round_half_down,
-    "trunc": truncate,
-    "fix": truncate,
+    "trunc": _truncate,
+    "fix": _truncate,
 }
 _NOT_IN_NUMPY = {"erf", "rcbrt", "relu", "round", "rsqrt", "sigmoid", "softsign"}
 _ALIASES = {
