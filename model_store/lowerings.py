@@ -112,7 +112,7 @@ def supported_layers(format: str) -> list[str]:
     """Every layer type of a format that can be lowered, users' own included."""
     lowerings = _lowerings_of(format)
     importlib.import_module(f"model_store.formats.{format}.adapter")
-    return sorted({*lowerings.builtin, *lowerings.plugged}, key=str.lower)
+    return sorted({*lowerings.builtin, *lowerings.plugged}, key=lambda name: (name.lower(), name))
 
 
 plugin_modules: list[str] = []

@@ -262,8 +262,6 @@ class Builder(Tape):
         """Whether a size from inside a subgraph means anything outside it."""
         return isinstance(size, int) or all(symbol in self._origins for symbol in size.expr.free_symbols)
 
-    _is_visible = is_visible
-
     def map_rows(self, function: Callable[..., Sequence[Value]], *batches: Value) -> Sequence[Value]:
         """Apply `function` to each row alone, which proves that rows stay apart whatever it does."""
         return self.scan(lambda _, rows: ((), function(*rows)), (), batches)[1]

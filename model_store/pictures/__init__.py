@@ -39,6 +39,7 @@ class Pictures:
             for position, spec in enumerate(inputs)
             if (config := _image_config(source, spec.name, position))
         }
+        self._names = [spec.name for spec in inputs]
         output = source.config.output_image
         self._output = (output, read_normalisation(source, output, "[output_image]")) if output else None
 
@@ -55,6 +56,10 @@ class Pictures:
         from model_store.pictures.codec import decode
         from model_store.pictures.resize import resize
 
+        if input_name not in self._names:
+            raise InputError(
+                f"there is no input {input_name!r:.100}; the model takes {', '.join(map(repr, self._names))}"
+            )
         if input_name not in self._inputs:
             raise InputError(
                 f"input {input_name!r} takes no pictures: say how its pixels are prepared, under [inputs.image] in "

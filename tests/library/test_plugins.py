@@ -1,0 +1,89 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import model_store
+from model_store import UnsupportedError
+from tests.cases import CORPUS
+from tests.formats.mxnet.writer import Net
+from tests.formats.torch7 import writer as t7
+from tests.layer_table import page
+
+DOCS = Path(__file__).parents[2] / "docs"
+GAIN = np.array([1, 2, 3], np.float32)
+X = np.array([[-1, 0.5, 2], [3, -4, 5]], np.float32)
+
+
+def python_in(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL))
+
+
+@pytest.fixture
+def project(tmp_path):
+    """The worked example of docs/plugins.md."""
+    (tmp_path / "my_layers.py").write_text(python_in("plugins.md"))
+    t7.save(tmp_path / "net.t7", t7.module("nn.ScaledSwish", beta=1.5, gain=GAIN))
+    t7.save(tmp_path / "recorded.t7", {"in0": X, "out0": X / (1 + np.exp(-1.5 * X)) * GAIN})
+    return tmp_path
+
+
+def verify(project, *flags):
+    command = [sys.executable, "-m", "service.cli", "verify", *flags, project / "net.t7", project / "recorded.t7"]
+    return subprocess.run(command, env=os.environ | {"PYTHONPATH": str(project)}, capture_output=True, text=True)
+
+
+def test_worked_example_and_an_edit_to_it(project):
+    refused, plugged = verify(project), verify(project, "--plugin", "my_layers")
+    (project / "my_layers.py").write_text(python_in("plugins.md").replace("Sigmoid", "Softsign"))
+    edited = verify(project, "--plugin", "my_layers")
+
+    assert re.search(r"nn\.ScaledSwish.*docs/plugins\.md", refused.stderr)
+    assert plugged.returncode == 0, plugged.stderr
+    assert edited.stdout.startswith("FAIL")
+
+
+def test_installed_package_plugs_in_through_its_entry_point(project):
+    (info := project / "my_layers-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: my-layers\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[emeritus.plugins]\nmine = my_layers\n")
+
+    assert verify(project).returncode == 0
+
+
+def test_register_replace_and_unregister():
+    net = Net()
+    files = net.files(net.op("Custom", net.op("negative", net.input("data")), name="mine", op_type="times", by=3))
+
+    def times(extra):
+        return lambda b, layer, x: b.op("Mul", x, layer.number("by") + extra)
+
+    for extra in (0, 1):
+        model_store.register_layer("mxnet", "Custom:times", times(extra))
+        np.testing.assert_array_equal(model_store.load(files).predict(X)["mine_output"], -X * (3 + extra))
+    model_store.unregister_layer("mxnet", "Custom:times")
+
+    with pytest.raises(UnsupportedError, match="Custom:times"):
+        model_store.load(files)
+
+
+def test_table_of_layers_is_the_registrys():
+    printed = subprocess.check_output([sys.executable, "-m", "tests.layer_table"], text=True, cwd=DOCS.parent)
+
+    assert (DOCS / "layers.md").read_text() == printed, "run `make docs`"
+    assert "`nn.L2Normalize`" in page()
+
+
+def test_python_guide_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    checkpoint = next((CORPUS / "torch7/network-char-rnn-lstm/model").iterdir())
+    exec(python_in("python.md"), guide := {})
+
+    text = guide["sample"](checkpoint, 20)
+
+    assert len(text) == 20
+    assert set(text) <= set(model_store.read_t7(checkpoint)["vocab"])
