@@ -60,7 +60,7 @@ class _Proof:
                 size = sizes_of(value)[fact.axis]
                 if not isinstance(size, Free):
                     raise Unproven
-                if not depends_on_batch(size):
+                if not size.expr.xreplace(self.aliases).has(BATCH.expr):
                     need(size.expr.is_Symbol)
                     self.aliases.setdefault(size.expr, expr_of(fact.size))
 
@@ -151,6 +151,8 @@ def _spreads(use: Use) -> bool:
 
 def _counted(use: Use) -> Plain:
     """Arithmetic on shapes, whose result is fixed again once the size of the batch has dropped out."""
+    # A size that followed from the batch under a name of its own would later pass for fixed.
+    need(not any(isinstance(size, Free) for output in use.node.outputs for size in sizes_of(output)))
     result = known(use.node.outputs[0]) if len(use.node.outputs) == 1 else None
     if result is None or any(depends_on_batch(use.resolved(number)) for number in result.flat):
         return Plain.COUNTED

@@ -73,6 +73,13 @@ def _grid_sample(use: Use) -> Rows:
     return use.rows()
 
 
+@_rule("DeformConv")
+def _deformable(use: Use) -> Rows:
+    rows = use.data(2, 4)
+    need(rows.axis == 0 and all(use.rows(index) == rows for index in (2, 4) if use.has(index)))
+    return rows
+
+
 @_rule("AffineGrid")
 def _affine_grid(use: Use) -> Rows:
     rows, (count, *others) = use.data(1), use.numbers(1)

@@ -105,9 +105,9 @@ class Use:
         """Every other operand must be fixed."""
         need(all(fact is Plain.FIXED for index, fact in enumerate(self.facts) if index not in indices))
 
-    def data(self, *shape_operands: int) -> Rows:
-        """The rows of the first operand, where the others are fixed or, if listed, say a shape."""
-        self.only(0, *shape_operands)
+    def data(self, *exempt: int) -> Rows:
+        """The rows of the first operand. The others must be fixed, but for those that the rule checks itself."""
+        self.only(0, *exempt)
         return self.rows()
 
     def resolved(self, size: Size) -> Size:

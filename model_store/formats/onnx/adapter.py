@@ -20,10 +20,11 @@ from model_store.graph.builder import Builder, Value, unknown_outputs
 from model_store.graph.export import NOTES_KEY, STATE_KEY
 from model_store.graph.finish import finish
 from model_store.graph.sizes import NeedsSize
-from model_store.graph.tape import OPSET
 from model_store.lowerings import LOWERINGS
 from model_store.tensors import DATATYPES, FREE, TensorSpec
 
+# Earlier files are upgraded to this. For opset 22, onnxruntime lacks RoiAlign and GlobalLpPool.
+_OLDEST_OPSET = 21
 _RUNTIME_DOMAIN = "com.microsoft"
 # These hold, or point to, code compiled for one device.
 _COMPILED = ("EPContext", "Snpe")
@@ -98,10 +99,10 @@ class OnnxAdapter(Adapter):
             self._freed = None
 
     def lower(self, b: Builder, inputs: Mapping[str, Value]) -> Mapping[str, Value]:
-        opsets = {"": OPSET}
+        opsets = {"": _OLDEST_OPSET}
         for stated in (*(function.opsets for function in self._model.functions.values()), self._model.opsets):
             opsets |= {domain: version for domain, version in stated.items() if domain in self._domains}
-        b.opsets.update(dict.fromkeys(self._domains, 1) | opsets | {"": max(opsets[""], OPSET)})
+        b.opsets.update(dict.fromkeys(self._domains, 1) | opsets | {"": max(opsets[""], _OLDEST_OPSET)})
         for note in self._model.properties.get(NOTES_KEY, "").splitlines():
             b.note(note)
         outputs = Lowering(b, self._model, self._functions, self._freed).main(self._plan, inputs)

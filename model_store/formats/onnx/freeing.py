@@ -55,9 +55,10 @@ class FreedBatch:
             source = tuple(size_of(expr_of(size).subs(BATCH.expr, self.written)) for size in b.dims(x))
             sizes = reshaped(source, [source[at] if same(size, 0) else size for at, size in enumerate(target)])
             before = product(source[: carrying[0]])
-            # The batch lands where as many elements come before it, or else in the axis that spans that place.
-            level = [at for at in range(len(sizes)) if same(product(sizes[:at]), before)]
-            spanning = [at for at in range(len(sizes)) if same(before % product(sizes[:at]), 0)]
-            axis = next((at for at in level if same(sizes[at], self.written)), (level[:1] or spanning[-1:])[0])
+            # An axis of the batch's own size in its place, or else the axis that takes in what came before it.
+            merged = product(source[: carrying[0] + 1]) // self.written
+            places = [at for at in range(len(sizes)) for ahead in (before, merged) if same(product(sizes[:at]), ahead)]
+            spanning = (at for at in range(len(sizes)) if same(product(sizes[: at + 1]) % (before * self.written), 0))
+            axis = next((at for at in places if same(sizes[at], self.written)), next(spanning, 0))
         size = target[axis]
         return axis if isinstance(size, int) and size > 0 and size % self.written == 0 else None

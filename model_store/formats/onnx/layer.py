@@ -12,10 +12,14 @@ from model_store.errors import FormatError
 from model_store.formats.onnx.reader import Declared, Kind, Packed
 from model_store.graph.builder import Builder, Operand, Value
 from model_store.graph.shapes import Result
+from model_store.graph.sizes import has_rank
 from model_store.lowerings import LOWERINGS
 from model_store.tensors import Array
 
 lowers = LOWERINGS["onnx"].lowers
+
+# ONNX has no inference for these.
+_SHAPED_AS_INPUT = ("GroupNormalization", "MeanVarianceNormalization")
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,8 @@ class Layer:
 def as_is(b: Builder, layer: Layer, *operands: Operand) -> Sequence[Value]:
     domain, _, op_type = layer.type.rpartition(".")
     attributes = {name: _attribute(b, layer, name, not onnx.defs.has(op_type, domain)) for name in layer.attributes}
+    if layer.type in _SHAPED_AS_INPUT and isinstance(x := operands[0], Value):
+        return b.emit(op_type, operands, attributes, [(x.dtype, b.dims(x) if has_rank(x) else None)])
     typed = all(operand.dtype is not None for operand in operands if isinstance(operand, Value))
     inferable = typed and onnx.defs.has(op_type, domain)
     return b.emit(op_type, operands, attributes, len(layer.results) if inferable else layer.results, domain=domain)

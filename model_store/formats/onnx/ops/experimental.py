@@ -56,7 +56,7 @@ def mean_variance(b: Builder, layer: Layer, x: Value) -> Value | Sequence[Value]
     # onnxruntime, which took this operator over, pools the statistics of the whole batch.
     axes = [axis for axis in range(b.rank(x, allowed=(4,))) if axis != 1 or layer.get("across_channels")]
     if layer.get("normalize_variance", 1):
-        return b.op("MeanVarianceNormalization", x, axes=axes)
+        return as_is(b, layer.changed(axes=axes, across_channels=None, normalize_variance=None), x)
     return b.op("Sub", x, b.op("ReduceMean", x, axes))
 
 
