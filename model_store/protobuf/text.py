@@ -39,7 +39,7 @@ class Message:
         return name in self.fields
 
     def _values(self, name: str, kind: type[T], expected: str) -> list[T]:
-        values = []
+        values: list[T] = []
         for value in self.fields.get(name, ()):
             if not isinstance(value, kind):
                 found = {str: "a bare word", bytes: "a quoted string", Message: "a block"}[type(value)]

@@ -10,7 +10,7 @@ from model_store.config import MAX_RANK, ModelConfig
 from model_store.errors import ConfigError, FormatError, UnsupportedError
 from model_store.formats import FORMATS
 from model_store.formats.caffe import ops  # noqa: F401 (registers the lowerings)
-from model_store.formats.caffe.fields import unknown_fields
+from model_store.formats.caffe.fields import describe_refused_fields, unknown_fields
 from model_store.formats.caffe.net import (
     DATA_LAYERS,
     Layer,
@@ -137,7 +137,7 @@ def open_model(files: Mapping[str, memoryview], config: ModelConfig) -> Adapter:
 
     causes = describe_misfits(_ours(layers), caffemodel)
     unknown_types = _LOWERINGS.describe_unknown((layer.name, layer.type) for layer in layers)
-    if unsupported := [cause for cause in (unknown_types, overwrite) if cause]:
+    if unsupported := [cause for cause in (unknown_types, describe_refused_fields(_ours(layers)), overwrite) if cause]:
         if any(layer.type.endswith(("Loss", "Accuracy")) for layer in layers):
             causes.append("this net is for training: bring its deploy prototxt, or name `outputs` in model.toml")
         raise UnsupportedError(f"{prototxt}: {'; '.join([*unsupported, *causes])}")

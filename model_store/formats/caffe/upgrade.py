@@ -60,7 +60,8 @@ def _from_v1(layer: Message) -> Message:
 def _from_v0(layer: Message) -> Message:
     inner = layer.message("layer")
     kind = _type(inner.text("type"))
-    fields = {**layer.fields, **inner.fields, "type": [kind.encode()]}
+    fields = layer.fields | inner.fields
+    fields["type"] = [kind.encode()]
     if kind in _V0_BLOCKS:
         settings = {_V0_FIELDS.get(name, name): values for name, values in inner.fields.items() if name != "type"}
         fields[_V0_BLOCKS[kind]] = [Message(inner.origin, inner.line, settings)]

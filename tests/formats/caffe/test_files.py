@@ -36,8 +36,8 @@ def test_weights_are_views_of_the_file():
 
 def test_the_oldest_spelling():
     prototxt = b"""input: "x" input_dim: 1 input_dim: 3 input_dim: 1 input_dim: 1
-        layers { layer { name: "pad" type: "padding" pad: 1 } bottom: "x" top: "padded" }
-        layers { layer { name: "c" type: "conv" num_output: 1 kernelsize: 3 biasterm: false } bottom: "padded" top: "y" }
+        layers { layer { name: "pad" type: "padding" pad: 1 } bottom: "x" top: "p" }
+        layers { layer { name: "c" type: "conv" num_output: 1 kernelsize: 3 biasterm: false } bottom: "p" top: "y" }
         layers { layer { name: "r" type: "relu" } bottom: "y" top: "y" }"""
     weights = field(1, b"net") + field(2, field(1, field(1, b"c") + field(50, blob(np.ones((1, 3, 3, 3))))))
 
@@ -85,7 +85,7 @@ def test_every_inner_blob_can_be_an_output():
     outputs = model_store.load(files, outputs=["a", "x"]).predict(X)
 
     assert [y.ravel().tolist() for y in outputs.values()] == [[1, 0, 3], [1, -2, 3]]
-    with pytest.raises(ConfigError, match="no tensor 'aa' .did you mean 'a'"):
+    with pytest.raises(ConfigError, match=r"no tensor 'aa' .did you mean 'a'"):
         model_store.load(files, outputs="aa")
 
 
@@ -123,6 +123,16 @@ def test_skipped_settings_are_told():
     model = model_store.load(net(SHAPE, layer("ReLU", "x", "y", "relu_param { engine: MKL ceiling: 6 }")))
 
     assert model.notes[0].endswith(": relu_param.ceiling")
+
+
+def test_a_forks_setting_that_changes_the_result_is_refused():
+    def load(word):
+        settings = f"inner_product_param {{ num_output: 3 bias_term: false normalize: {word} }}"
+        return model_store.load(net(SHAPE, layer("InnerProduct", "x", "y", settings, np.eye(3))))
+
+    assert not load("false").notes
+    with pytest.raises(UnsupportedError, match=r"inner_product_param.normalize .first at 'y'"):
+        load("true")
 
 
 def test_a_plugin_gets_its_settings_and_blobs():

@@ -163,7 +163,7 @@ def test_embed_checks_its_indices(check, normal):
     table, bias = normal(5, 3), normal(3)
     embed = layer("Embed", "x", "y", "embed_param { input_dim: 5 num_output: 3 }", table, bias)
     model = check({"x": [[4, 0]]}, [embed], table[None, [4, 0]] + bias)
-    with pytest.raises(InputError, match="'y'.*outside 0 to 4"):
+    with pytest.raises(InputError, match=r"'y'.*outside 0 to 4"):
         model.predict({"x": [[-1, 0]]})
 
 

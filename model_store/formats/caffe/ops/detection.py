@@ -37,8 +37,6 @@ def detection_output(b: Builder, layer: Layer, offsets: Value, scores: Value, pr
     overlap = nms.real("nms_threshold", 0.3)
     if nms.real("eta", 1) < 1 and overlap > 0.5:
         raise UnsupportedError("an eta below 1, which lowers nms_threshold as boxes are kept, is not supported")
-    if "objectness_score" in param:
-        raise UnsupportedError("RefineDet's two-step decoding is not supported")
 
     anchors, variances = ssd.split_priors(b, priors)
     count, places = b.dim(anchors, 0), 1 if param.flag("share_location", True) else classes

@@ -15,8 +15,6 @@ lowers = LOWERINGS["caffe"].lowers
 def interp(b: Builder, layer: Layer, x: Value, like: Value | None = None) -> Value:
     b.rank(x, allowed=(4,))
     param = layer.param("interp")
-    if "type" in param:
-        raise UnsupportedError("its type is a fork's, whose rule is not known")
     x = b.pad(x, [min(param.integer("pad_beg"), 0)] * 2, [min(param.integer("pad_end"), 0)] * 2)
     sizes: list[Size]
     if like is not None:

@@ -1,5 +1,7 @@
 """Convolution, pooling and resizing."""
 
+from typing import Any
+
 import numpy as np
 
 from model_store.errors import ShapeError, UnsupportedError
@@ -17,7 +19,7 @@ _CAFFE, _DARKNET, _COUNTS_PADDING = 1, 2, 16
 _NEAREST = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 
 
-def _pair(layer: Layer, name: str) -> list[int]:
+def _pair(layer: Layer, name: str) -> list[Any]:
     return [layer[f"{name}_h"], layer[f"{name}_w"]]
 
 
@@ -36,7 +38,8 @@ def _flat(b: Builder, bias: Value | None) -> Value | None:
 @channels_first
 def convolution(b: Builder, layer: Layer, x: Value, weight: Value, bias: Value | None = None) -> Value:
     # One spatial axis is read as two, and the result keeps both.
-    x, weight = (b.unsqueeze(y, *range(b.rank(y, allowed=(3, 4)), 4)) for y in (x, weight))
+    ranks = (4,) if b.rank(weight) == 4 else (3, 4)
+    x, weight = (b.unsqueeze(y, *range(b.rank(y, allowed=ranks), 4)) for y in (x, weight))
     strides, dilations = ([value or 1 for value in _pair(layer, name)] for name in ("stride", "dilation"))
     pads = [layer[side] if layer["kernel_w"] or side in _PADS[::2] else 0 for side in _PADS]
     for axis in (0, 1):
@@ -57,7 +60,7 @@ def deconvolution(b: Builder, layer: Layer, x: Value, weight: Value, bias: Value
     group, pads = layer["group"], [layer[side] for side in _PADS]
     if min(pads) < 0:
         raise UnsupportedError(f"got pads {pads}; Tengine has no rule for negative ones here")
-    # Caffe's converter labels the weight [out, in, ...], but stores it as ONNX does.
+    # Tengine goes by the parameters, and never looks at the weight's shape.
     weight = b.reshape(weight, [-1, layer["outputs"] // group, *_pair(layer, "kernel")])
     b.expect_size(x, 1, b.dim(weight, 0), "channels")
     window = {"strides": _pair(layer, "stride"), "dilations": _pair(layer, "dilation"), "pads": pads}
