@@ -187,7 +187,8 @@ class Converter:
 
     def _measure(self, inputs: Specs) -> Lowered:
         recipe = Recipe(inputs=inputs)
-        return Lowered(recipe=recipe, signature=self._lower(recipe).signature)
+        network = self._lower(recipe)
+        return Lowered(recipe=recipe, signature=network.signature, unusual=network.unusual)
 
     def plan(self, exact: Lowered) -> Plan:
         """The most general lowering that runs these inputs, unless a narrower one can batch where it cannot."""
@@ -195,7 +196,7 @@ class Converter:
         rows = {spec.shape[0] for spec in inputs if spec.shape and 0 in spec.pinned}
         choices = (tuple(spec.unpin() for spec in inputs), tuple(spec.unpin(only=0) for spec in inputs))
         found = []
-        for choice in dict.fromkeys(choices):
+        for choice in dict.fromkeys(choices[exact.unusual :]):
             if lowered := self._attempt(choice, shared_rows=len(rows) <= 1):
                 found.append(lowered)
                 if lowered.signature.batchable:

@@ -20,6 +20,7 @@ class Recipe(_Fact):
 class Lowered(_Fact):
     recipe: Recipe
     signature: Signature
+    unusual: bool = False
 
 
 class Survey(_Fact):

@@ -50,6 +50,7 @@ class Builder(Tape):
         self.next_states: dict[Value, Value] = {}
         self.required: dict[Any, int] = {}
         self.batch_constraint: str | None = None
+        self.unusual = False
 
     def _input(self, spec: TensorSpec, shared_rows: bool) -> Value:
         assert spec.shape is not None
@@ -117,6 +118,16 @@ class Builder(Tape):
                 self.required.setdefault(got.expr, expected)
             if same(expected, 0) or depends_on_batch(quotient(got, expected)):
                 self.batch_constraint = self.batch_constraint or f"{self._layer} needs a certain number of rows"
+
+    def assume(self, size: Size, usual: int) -> Size:
+        """`usual` for a free size. A request whose real size differs gets a graph of its own.
+
+        The graph must fail, not answer, where the assumption is wrong: an exported file has no other guard.
+        """
+        if isinstance(size, Free):
+            return size if depends_on_batch(size) else usual
+        self.unusual |= size != usual
+        return size
 
     def expect_size(self, x: Value, axis: int, size: Size, what: str) -> None:
         self.expect(self.dim(x, axis), size, what)

@@ -51,7 +51,7 @@ def finish(b: Builder, outputs: Mapping[str, Value], state: Sequence[tuple[str, 
         row_bytes=_row_bytes(graph),
         notes=tuple(b.notes),
     )
-    return Network(graph, signature, tuple(b.layers), b.tensors, required_shapes(b))
+    return Network(graph, signature, tuple(b.layers), b.tensors, required_shapes(b), b.unusual)
 
 
 def required_shapes(b: Builder) -> dict[str, Shape]:

@@ -39,6 +39,8 @@ class Network:
     tensors: Mapping[str, InnerTensor]
     required_shapes: Mapping[str, Shape]
     """The inputs' shapes, with the free axes filled in that the weights leave no choice for."""
+    unusual: bool = False
+    """A size differs from what the lowering with free axes assumes."""
 
     def to_model(self) -> ir.Model:
         return to_model(self.graph, self.signature)
