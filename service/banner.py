@@ -12,9 +12,7 @@ from service.served import ServedModel
 
 MAX_MODELS_SHOWN = 20
 MAX_VALUES_SHOWN = 256
-SEVEN = "P2 7 7 1  " + "  ".join(
-    map(" ".join, ["0000000", "0111110", "0000010", "0000100", "0001000", "0010000", "0000000"])
-)
+SEVEN = "P2 5 5 1  0 0 0 0 0  0 1 1 1 0  0 0 0 1 0  0 0 1 0 0  0 0 1 0 0"
 """A picture of a 7 that needs no file, so the line also works outside the server's container."""
 
 

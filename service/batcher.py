@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,21 @@ MAX_WORKERS_LOST = 2
 MAX_REMEMBERED_SHAPES = 256
 MAX_BATCH_BYTES = 256 << 20
 """The largest tensor that joining requests may give rise to."""
+
+
+class Route(NamedTuple):
+    """Where inputs of some shapes and datatypes wait."""
+
+    key: Hashable
+    program: Program
+    rows: int
+    """0 if they may not be joined with others."""
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, Array], program: Program) -> "Route":
+        rows = _shared_rows(arrays) if program.signature.batchable else 0
+        fixed = [(name, array.shape[1:] if rows else array.shape, array.dtype) for name, array in arrays.items()]
+        return cls((program.key, *fixed), program, rows)
 
 
 @dataclass(slots=True, eq=False)
@@ -63,17 +79,15 @@ class Batcher:
     def has_work(self) -> bool:
         return bool(self._lanes)
 
-    def add(self, job: Job, program: Program) -> None:
-        rows = _shared_rows(job.arrays) if program.signature.batchable else 0
+    def add(self, job: Job, route: Route) -> None:
+        key, program, rows = route
         job.rows, job.alone = rows or 1, not rows
-        free_axes = 1 if rows else 0
-        key = (program.key, *[(name, array.shape[free_axes:], array.dtype) for name, array in job.arrays.items()])
         (self._lanes.get(key) or self._open_lane(key, program)).jobs.append(job)
 
-    def next_batch(self, *, brief_only: bool) -> Batch | None:
+    def next_batch(self, *, inline_only: bool) -> Batch | None:
         """Lanes take turns, so a backlog of one shape does not hold up another."""
         for lane in list(self._lanes.values()):
-            if brief_only and not lane.costs.brief:
+            if inline_only and not lane.costs.ran_inline:
                 continue
             batch = self._take(lane)
             del self._lanes[lane.key]
@@ -133,7 +147,7 @@ class Batcher:
         self.put_back(batch)
 
     def _open_lane(self, key: Hashable, program: Program) -> Lane:
-        costs = self._costs[key] = self._costs.pop(key, None) or Costs()
+        costs = self._costs[key] = self._costs.pop(key) if key in self._costs else Costs()
         if len(self._costs) > MAX_REMEMBERED_SHAPES:
             del self._costs[next(iter(self._costs))]
         lane = self._lanes[key] = Lane(key, program, costs)

@@ -5,7 +5,7 @@ import contextlib
 import difflib
 import logging
 import time
-from collections.abc import Hashable
+from collections.abc import AsyncIterator, Hashable
 from functools import partial
 
 from model_store.errors import EmeritusError, ModelError, NotFoundError
@@ -62,11 +62,11 @@ class Catalogue:
         finally:
             self._scan_good_until = started + (time.monotonic() - started) / SCAN_SHARE
         for name in stored:
-            self.entry(name)
+            self._entry(name)
         for entry in list(self.entries.values()):
-            if entry.place.storage is self.storage and not entry.changing.locked():
+            if entry.place.storage is self.storage and not entry.changes:
                 entry.stored = stored.get(entry.name, [])
-                self.forget_if_gone(entry)
+                self._forget_if_gone(entry)
 
     async def refresh(self) -> None:
         """Scan for a caller. While the repository is slow or out of reach, what was last seen of it stands."""
@@ -80,18 +80,17 @@ class Catalogue:
         if self._refreshing is not None and not self._refreshing.done():
             await asyncio.wait([self._refreshing], timeout=SCAN_PATIENCE_S)
 
-    def entry(self, name: str) -> Entry:
-        """The entry of a name that is in the repository, or is about to be."""
-        if name not in self.entries:
-            entry = self.entries[name] = Entry(name, Place(self.storage, name), on_demand=self.mode == "on-demand")
-            self._metrics.models[name] = entry.metrics
-        return self.entries[name]
-
-    def forget_if_gone(self, entry: Entry) -> None:
-        if not entry.versions and not entry.changing.locked() and self.entries.get(entry.name) is entry:
-            del self.entries[entry.name], self._metrics.models[entry.name]
-            if self.mode == "all":
-                self.obstacles.pop(entry.name, None)
+    @contextlib.asynccontextmanager
+    async def changing(self, name: str) -> AsyncIterator[Entry]:
+        """The entry of a name that is in the repository or is about to be, for one change at a time."""
+        entry = self._entry(name)
+        entry.changes += 1
+        try:
+            async with entry.turn:
+                yield entry
+        finally:
+            entry.changes -= 1
+            self._forget_if_gone(entry)
 
     def versions_of(self, name: str) -> list[int]:
         """Those that are loaded."""
@@ -118,11 +117,11 @@ class Catalogue:
         if place is None and name not in self.entries and not await asyncio.to_thread(self.storage.versions, name):
             raise self._not_found(name)
         # A caller who leaves does not stop the load halfway.
-        await asyncio.shield(self._load(self.entry(name), place, if_still))
+        await asyncio.shield(self._load(name, place, if_still))
 
     async def unload(self, name: str) -> None:
-        entry = await self.find(name)
-        async with entry.changing:
+        await self.find(name)
+        async with self.changing(name) as entry:
             if entry.served:
                 log.info("model unloaded", extra=fields(model=name))
                 entry.errors = {}
@@ -130,7 +129,6 @@ class Catalogue:
             entry.on_demand, entry.dismissed = self.mode == "on-demand", True
             if entry.place.storage is not self.storage:
                 entry.place, entry.stored = Place(self.storage, name), []
-        self.forget_if_gone(entry)
 
     def make_room(self, entry: Entry, served: dict[int, ServedModel]) -> None:
         """Evict others, so that `entry` can serve these versions."""
@@ -151,18 +149,29 @@ class Catalogue:
         budget_mb = self._settings.max_memory_mb
         return budget_mb is None or sum(version.model.nbytes for version in served.values()) <= budget_mb * MB
 
-    async def _load(self, entry: Entry, place: Place | None, if_still: Hashable) -> None:
-        try:
-            async with entry.changing:
-                await self._load_versions(entry, place or entry.place, if_still)
-        finally:
-            self.forget_if_gone(entry)
+    def _entry(self, name: str) -> Entry:
+        if name not in self.entries:
+            entry = self.entries[name] = Entry(name, Place(self.storage, name), on_demand=self.mode == "on-demand")
+            self._metrics.models[name] = entry.metrics
+        return self.entries[name]
+
+    def _forget_if_gone(self, entry: Entry) -> None:
+        if not entry.versions and not entry.changes:
+            del self.entries[entry.name], self._metrics.models[entry.name]
+            if self.mode == "all":
+                self.obstacles.pop(entry.name, None)
+
+    async def _load(self, name: str, place: Place | None, if_still: Hashable) -> None:
+        async with self.changing(name) as entry:
+            await self._load_versions(entry, place or entry.place, if_still)
 
     async def _load_versions(self, entry: Entry, place: Place, if_still: Hashable = None) -> None:
         versions = await asyncio.to_thread(place.storage.versions, place.name)
         if not versions:
             entry.stored = []
             raise NotFoundError(f"the files of model {entry.name!r} are no longer in the repository")
+        if self._settings.watch and (file := await asyncio.to_thread(place.storage.unfinished_file, place.name)):
+            raise UnavailableError(f"{file} of model {entry.name!r} is still being written")
         stamp = await asyncio.to_thread(place.storage.stamp, place.name)
         served, failures = await self._open_versions(entry, place, versions)
         if if_still is not None and if_still != await asyncio.to_thread(place.storage.stamp, place.name):
@@ -215,7 +224,7 @@ class Catalogue:
 
     async def _load_on_demand(self, entry: Entry) -> dict[int, ServedModel]:
         try:
-            async with entry.changing:
+            async with self.changing(entry.name):
                 storage, name = entry.place
                 hopeless = set(entry.stored) <= set(entry.errors)
                 if not entry.served and not (hopeless and entry.stamp == await asyncio.to_thread(storage.stamp, name)):

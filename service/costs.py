@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 SAMPLES = 5
 ENOUGH_SAMPLES = 3
 REVIEW_EVERY = 16
-PROBE_EVERY = 8 * REVIEW_EVERY
+RETRY_EVERY = 8 * REVIEW_EVERY
 
 WORTHWHILE = 0.9
 """A larger batch must bring a row's cost below this share of a smaller one's."""
@@ -19,8 +19,8 @@ class Costs:
     def __init__(self) -> None:
         self.batch_rows = 2
         """The most rows worth joining."""
-        self.brief = False
-        """Whether some forward has been brief."""
+        self.ran_inline = False
+        """Whether the last forward was cheap enough to need no worker."""
         # By the power of two that holds a batch: 1 row, 2, 3 to 4, 5 to 8 and so on.
         self._row_seconds: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=SAMPLES))
         self._forwards = 0
@@ -28,9 +28,8 @@ class Costs:
     def observe(self, rows: int, seconds: float) -> None:
         samples = self._row_seconds[(rows - 1).bit_length()]
         samples.append((seconds + OVERHEAD_S) / rows)
-        self.brief |= seconds < BRIEF_S
         self._forwards += 1
-        if len(samples) == ENOUGH_SAMPLES or self._forwards % REVIEW_EVERY == 0:
+        if len(samples) == ENOUGH_SAMPLES or self._forwards % REVIEW_EVERY in (0, ENOUGH_SAMPLES):
             self._review()
 
     def _review(self) -> None:
@@ -43,6 +42,12 @@ class Costs:
             return
         cheapest = min(medians.values())
         best = min(power for power, seconds in medians.items() if seconds * WORTHWHILE <= cheapest)
-        # Costs drift with the load, so a size that did not pay is tried again now and then.
-        try_larger = best + 1 not in medians or self._forwards % PROBE_EVERY == 0
-        self.batch_rows = max(1 << (best + try_larger), int(BRIEF_S / cheapest))
+        power = best if best + 1 in medians else best + 1
+        # A trial lasts until the next review. Costs drift with the load, so both neighbours get one now and then.
+        if self._forwards % REVIEW_EVERY == 0:
+            turn = self._forwards % RETRY_EVERY
+            if best and (best - 1 not in medians or turn == RETRY_EVERY // 2):
+                power = best - 1
+            elif turn == 0:
+                power = best + 1
+        self.batch_rows = max(1 << power, int(BRIEF_S / cheapest))

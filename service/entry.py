@@ -1,7 +1,9 @@
 """All that the server knows of one name: its versions, which are loaded, and why others are not."""
 
 import asyncio
-from collections.abc import Hashable
+import gc
+import weakref
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from model_store.errors import NotFoundError
@@ -10,6 +12,8 @@ from service.errors import UnavailableError
 from service.metrics import ModelMetrics
 from service.served import ServedModel
 from service.storage import Storage
+
+COLLECT_AFTER_S = 1.0
 
 
 class Place(NamedTuple):
@@ -34,7 +38,9 @@ class Entry:
         self.stamp: Hashable = None
         """That of its files at the last attempt to load them."""
         self.used = 0.0
-        self.changing = asyncio.Lock()
+        self.changes = 0
+        """The loads, unloads and uploads that have or await their `turn`."""
+        self.turn = asyncio.Lock()
         self.demand: asyncio.Task[dict[int, ServedModel]] | None = None
         self.demanders = 0
         self.metrics = ModelMetrics()
@@ -52,6 +58,7 @@ class Entry:
         for version, old in self.served.items():
             if served.get(version) is not old:
                 old.sequences.forget_idle()
+                asyncio.get_running_loop().call_later(COLLECT_AFTER_S, _collect_if_alive, weakref.ref(old.model))
         self.served = dict(sorted(served.items()))
         self.default = served[max(served)] if served else None
         self.metrics.ready = bool(served)
@@ -70,7 +77,7 @@ class Entry:
     def state(self, version: int | None = None) -> str:
         if self.served and version in (None, *self.served):
             return "ready"
-        if self.changing.locked():
+        if self.changes:
             return "loading"
         return "failed" if self.error(version) else "unloaded"
 
@@ -114,6 +121,12 @@ class Entry:
             "notes": list(served.model.notes),
             "bytes": served.model.nbytes,
         }
+
+
+def _collect_if_alive(model: Callable[[], object]) -> None:
+    """A failed request's traceback can hold a model in a cycle, and an idle server collects none by itself."""
+    if model() is not None:
+        gc.collect()
 
 
 def _tensor(spec: TensorSpec) -> dict[str, Any]:

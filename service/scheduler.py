@@ -54,12 +54,13 @@ class Scheduler:
 
     def _start_batch(self, batcher: Batcher) -> bool:
         has_worker = len(self._running) < self.pool.workers
-        batch = batcher.next_batch(brief_only=not has_worker)
+        batch = batcher.next_batch(inline_only=not has_worker)
         if batch is None:
             return False
         try:
             arrays = batch.joined()
             forward = self.pool.run_inline(batch.lane.program, arrays, batcher.device)
+            batch.lane.costs.ran_inline = forward is not None
             if forward is not None:
                 batcher.answer(batch, forward)
                 return True

@@ -2,20 +2,22 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Hashable, Mapping, Sequence
 from typing import Any
 
 from model_store.errors import InputError
 from model_store.model import Model
 from model_store.program import Program
 from model_store.tensors import Array, Shape, TensorSpec
-from service.batcher import Batcher
+from service.batcher import Batcher, Route
 from service.config import MB, Settings
 from service.metrics import ModelMetrics
 from service.request import Answer, Request, Step
 from service.scheduler import Scheduler
 from service.sequences import Keep, Sequences, State
-from service.waiting import Job, WaitingRoom
+from service.waiting import Job, WaitingRoom, size_of
+
+MAX_SHORTCUTS = 256
 
 
 class ServedModel:
@@ -40,6 +42,8 @@ class ServedModel:
         """Called when the model has been lowered for another shape, which takes memory."""
         self._batcher = Batcher(self.device, self.room, metrics, settings.max_batch)
         self._scheduler = scheduler
+        self._shortcuts: dict[Hashable, tuple[Route, int]] = {}
+        """The route and size of inputs whose names, shapes and datatypes have passed every check before."""
         self._lowering = asyncio.Lock()
         self._querying = asyncio.Lock()
         self._preparing: set[asyncio.Task[None]] = set()
@@ -52,18 +56,30 @@ class ServedModel:
     def submit(self, request: Request) -> asyncio.Future[Answer]:
         if request.outputs:
             self._check_outputs(request)
+        kind = tuple([(name, array.shape, array.dtype) for name, array in request.inputs.items()])
+        if (shortcut := self._shortcuts.get(kind)) and request.step is None:
+            job = self.room.admit(request, request.inputs, shortcut[1])
+            self._queue(job, shortcut[0])
+            return job.answer
+
         arrays = self.model.check(request.inputs)
+        nbytes = size_of(arrays)
         if self.stateful or request.step is not None:
             step = self._checked_step(request.step)
-            job = self.room.admit(request, arrays)
+            job = self.room.admit(request, arrays, nbytes)
             self.sequences.add(job, step, self._begin_step)
             return job.answer
         program = self.model.known_program(arrays)
-        job = self.room.admit(request, arrays)
+        job = self.room.admit(request, arrays, nbytes)
         if program is None:
             self._prepare(job, self._lower_and_queue(job))
-        else:
-            self._queue(job, program)
+            return job.answer
+        route = Route.of(arrays, program)
+        # Other programs than the general one come and go, and text is of any length.
+        unchanged = all(array is request.inputs[name] and not array.dtype.hasobject for name, array in arrays.items())
+        if unchanged and program is self.model.program and len(self._shortcuts) < MAX_SHORTCUTS:
+            self._shortcuts[kind] = route, nbytes
+        self._queue(job, route)
         return job.answer
 
     async def output_shapes(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
@@ -94,8 +110,8 @@ class ServedModel:
         self.sequences.check(step)
         return step
 
-    def _queue(self, job: Job, program: Program) -> None:
-        self._batcher.add(job, program)
+    def _queue(self, job: Job, route: Route) -> None:
+        self._batcher.add(job, route)
         self._scheduler.wake(self._batcher)
 
     def _prepare(self, job: Job, work: Coroutine[None, None, None]) -> None:
@@ -127,7 +143,7 @@ class ServedModel:
 
     async def _lower_and_queue(self, job: Job) -> None:
         if program := await self._program_for(job):
-            self._queue(job, program)
+            self._queue(job, Route.of(job.arrays, program))
 
     def _begin_step(self, job: Job, state: State | None, keep: Keep) -> None:
         if state and state.input_shapes == _shapes(job.arrays) and (program := self.model.known_program(job.arrays)):
@@ -156,7 +172,7 @@ class ServedModel:
 
         job.arrays = {**job.arrays, **state.arrays}
         job.keep_state = keep_state
-        self._queue(job, program)
+        self._queue(job, Route.of(job.arrays, program))
 
 
 def _shapes(arrays: Mapping[str, Array]) -> dict[str, Shape]:

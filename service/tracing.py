@@ -35,7 +35,7 @@ class Tracing:
     def submit(self, served: ServedModel, request: Request) -> asyncio.Future[Answer]:
         """`served.submit`, inside a span."""
         caller = self._propagator.extract({"traceparent": request.traceparent or ""})
-        attributes = {"emeritus.model": served.name, "emeritus.version": served.version, "request.id": request.id}
+        attributes = {"emeritus.model": served.name, "emeritus.version": str(served.version), "request.id": request.id}
         epoch_ns, accepted = time.time_ns(), time.monotonic()
         span = self._tracer.start_span("request", caller, self._api.SpanKind.SERVER, attributes, start_time=epoch_ns)
 

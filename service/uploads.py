@@ -47,13 +47,9 @@ class Uploads:
                 await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
     async def commit(self, name: str, staged: Path) -> ServedModel:
-        entry = self._catalogue.entry(name)
-        try:
-            async with entry.changing:
-                with _storing(name):
-                    return await self._commit(entry, staged)
-        finally:
-            self._catalogue.forget_if_gone(entry)
+        async with self._catalogue.changing(name) as entry:
+            with _storing(name):
+                return await self._commit(entry, staged)
 
     async def _commit(self, entry: Entry, staged: Path) -> ServedModel:
         catalogue, storage = self._catalogue, self._catalogue.storage

@@ -13,6 +13,10 @@ from service.request import Answer, Request
 SWEEP_EVERY_S = 0.02
 
 
+def size_of(arrays: Mapping[str, Array]) -> int:
+    return sum(array.nbytes + (sum(map(len, array.flat)) if array.dtype.hasobject else 0) for array in arrays.values())
+
+
 @dataclass(slots=True, eq=False)
 class Job:
     request: Request
@@ -82,10 +86,7 @@ class WaitingRoom:
                     f"of {self._bytes} bytes in all; try again soon"
                 )
 
-    def admit(self, request: Request, arrays: Mapping[str, Array]) -> Job:
-        nbytes = 0
-        for array in arrays.values():
-            nbytes += array.nbytes + (sum(map(len, array.flat)) if array.dtype.hasobject else 0)
+    def admit(self, request: Request, arrays: Mapping[str, Array], nbytes: int) -> Job:
         self.check(nbytes)
         job = Job(request, arrays, nbytes, self._loop.create_future(), time.monotonic())
         if request.deadline is not None:

@@ -67,7 +67,7 @@ class Watcher:
     def _changed(self, entries: list[Entry]) -> dict[str, Hashable]:
         """The stamps that differ from those loaded; None for files that are still being written."""
         return {
-            entry.name: None if self._storage.is_being_written(entry.name) else stamp
+            entry.name: None if self._storage.unfinished_file(entry.name) else stamp
             for entry in entries
             if (stamp := self._storage.stamp(entry.name)) != entry.stamp
         }

@@ -8,7 +8,7 @@ import typer
 
 from model_store import __version__
 from model_store.errors import EmeritusError
-from service.cli import serve
+from service.cli import export, inspect, predict, serve, verify
 from service.logs import printable
 
 app = typer.Typer(
@@ -17,7 +17,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(serve.serve)
+for command in (serve.serve, predict.predict, inspect.inspect, export.export, verify.verify):
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -33,8 +33,9 @@ class Storage(ABC):
     def stamp(self, name: str) -> Hashable:
         """Changes whenever one of a model's files does."""
 
-    def is_being_written(self, name: str) -> bool:
-        return False
+    def unfinished_file(self, name: str) -> str | None:
+        """One of a model's files that is still being written."""
+        return None
 
     async def listen(self, changed: Callable[[], None]) -> None:
         """Call back whenever something may have changed. Returns at once if there is no telling."""

@@ -5,9 +5,11 @@ import fcntl
 import os
 import re
 import signal
-from collections.abc import Callable, Hashable, Iterator
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from model_store.archives import is_hidden
 from model_store.errors import ModelError, NotFoundError
@@ -15,10 +17,15 @@ from model_store.listing import MAX_DEPTH, stem_of
 from model_store.source import Source
 from model_store.store import Repository
 from service.errors import ForbiddenError, UnavailableError
+from service.storage import layout
 from service.storage.base import Storage
 
 # What rsync, browsers and cloud clients call a file until they have finished it.
 _UNFINISHED = re.compile(r".*\.(part|partial|tmp|crdownload|download|filepart|_COPYING_)|\..+\.\w+\.[A-Za-z0-9]{6}")
+ABANDONED_AFTER_S = 600
+
+_LooseFiles: TypeAlias = tuple[Mapping[str, list[str]], Mapping[str, list[str]]]
+"""By stem, and by the model that their names suggest."""
 
 
 class DiskStorage(Storage):
@@ -28,6 +35,7 @@ class DiskStorage(Storage):
         self.repository = repository
         self.title = "the embedded examples" if repository.embedded else str(repository.path)
         self.folder = repository.path if repository.path.is_dir() and not repository.embedded else None
+        self._loose: tuple[tuple[float, float] | None, _LooseFiles] = None, ({}, {})
 
     def scan(self) -> dict[str, list[int]]:
         # It would otherwise look empty, and every model would be unloaded.
@@ -49,8 +57,8 @@ class DiskStorage(Storage):
                 stamps.append((str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
         return hash(frozenset(stamps))
 
-    def is_being_written(self, name: str) -> bool:
-        return any(_UNFINISHED.fullmatch(path.name) or _has_writer(path) for path in self._files(name))
+    def unfinished_file(self, name: str) -> str | None:
+        return next((path.name for path in self._files(name) if _is_unfinished(path) or _has_writer(path)), None)
 
     def upload_folder(self, name: str) -> Path:
         repository = self.repository
@@ -91,19 +99,41 @@ class DiskStorage(Storage):
             return
         yield from _walk(root / name)
         folder = root if root.is_dir() else root.parent
-        loose = [path for path in _walk(folder, depth=0) if not is_hidden(path.name)]
-        if any(stem_of(path.name) == name for path in loose):
-            # Labels and weights beside a loose model need not share its name.
-            yield from loose
+        by_stem, by_model = self._loose_files(folder)
+        yield from (folder / file for file in by_model.get(name) or by_stem.get(name) or [])
+
+    def _loose_files(self, folder: Path) -> _LooseFiles:
+        """Listed again only when the folder changes: every model asks, at every poll."""
+        try:
+            changed = folder.stat().st_mtime
+        except OSError:
+            return {}, {}
+        listed, files = self._loose
+        # A second change may share the time stamp of the first.
+        if listed is None or listed[0] != changed or listed[1] < changed + self.settle_s:
+            now = time.time()
+            names = [path.name for path in _walk(folder, depth=0) if not is_hidden(path.name)]
+            by_stem = defaultdict(list)
+            for file in names:
+                by_stem[stem_of(file)].append(file)
+            files = by_stem, {name: versions[1] for name, versions in layout.models_in(names).items()}
+            self._loose = (changed, now), files
+        return files
 
 
 def _walk(folder: Path, depth: int = MAX_DEPTH + 1) -> Iterator[Path]:
     with contextlib.suppress(OSError):
         for entry in list(os.scandir(folder)):
-            if not entry.is_dir():
+            if entry.is_dir():
+                yield from _walk(Path(entry), depth - 1) if depth and not is_hidden(entry.name) else ()
+            elif not entry.name.endswith(".log"):
                 yield Path(entry)
-            elif depth and not is_hidden(entry.name):
-                yield from _walk(Path(entry), depth - 1)
+
+
+def _is_unfinished(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(_UNFINISHED.fullmatch(path.name)) and time.time() - path.stat().st_ctime < ABANDONED_AFTER_S
+    return False
 
 
 def _has_writer(path: Path) -> bool:

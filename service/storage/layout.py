@@ -27,7 +27,8 @@ def models_in(keys: Collection[str]) -> dict[str, dict[int, list[str]]]:
     names = _loose_names(top)
     # Labels, and weights that no graph is named after, may be any loose model's. A recording may not.
     shared = [key for key in top if stem_of(key) not in names and not (names[1:] and key.startswith("reference."))]
-    by_stem, folders = defaultdict(list), defaultdict(list)
+    by_stem: dict[str, list[str]] = defaultdict(list)
+    folders: dict[str, list[str]] = defaultdict(list)
     for key in keys:
         (folders[key.partition("/")[0]] if "/" in key else by_stem[stem_of(key)]).append(key)
     models = {name: {1: by_stem[name] + shared} for name in names}
@@ -44,7 +45,7 @@ def _loose_names(top: Collection[str]) -> list[str]:
 
 def _versions(name: str, keys: list[str]) -> dict[int, list[str]]:
     versions: dict[int, list[str]] = defaultdict(list)
-    direct = []
+    direct: list[str] = []
     for key in keys:
         _, first, *rest = key.split("/")
         (versions[int(first)] if rest and is_version_folder(Path(first)) else direct).append(key)

@@ -109,8 +109,9 @@ class ObjectStorage(Storage):
         self._objects, self._models = objects, layout.models_in(objects)
 
     def _identity(self, path: str, info: Mapping[str, Any]) -> str:
-        mark = next((info[name] for name in _MARKS if info.get(name)), None)
-        return hashlib.sha256(ascii((self.title, path, info["size"], str(mark))).encode()).hexdigest()
+        # Some servers quote an ETag in one kind of reply and not in another.
+        mark = next((str(info[name]).strip('"') for name in _MARKS if info.get(name)), None)
+        return hashlib.sha256(ascii((self.title, path, info["size"], mark)).encode()).hexdigest()
 
     @contextlib.contextmanager
     def _reaching(self) -> Iterator[None]:
