@@ -14,7 +14,8 @@ from model_store.tensors import FREE, Array, TensorSpec
 from service.codecs.tensors import Buffer, shown
 
 MAX_COLUMNS = 1 << 22
-MAX_HEADING_LINES = 100
+MAX_LINES = 1 << 21
+MAX_HEADINGS = 100
 
 _SEPARATORS = "\t;|,"
 _FILLER = _SEPARATORS + ' "\r\n\xa0'
@@ -29,6 +30,8 @@ def read(name: str, data: Buffer) -> Array:
     text = str(data, "utf-8-sig", "replace").rstrip(_FILLER.replace('"', "") + "\x1a")
     if "\0" in text:
         raise InputError(f"input {name!r}: got binary or UTF-16 data, expected CSV; save it as UTF-8")
+    if max(text.count("\n"), text.count("\r")) >= MAX_LINES:
+        raise LimitError(f"input {name!r}: the CSV is past the limit of {MAX_LINES} lines")
     try:
         return _Table(name).read(_rows(name, text))
     except csv.Error as error:
@@ -84,13 +87,16 @@ class _Table:
             if headings and not headings[-1][1][0].strip() and all(map(_is_number, cells[1:] or ["?"])):
                 break  # The first row under an index column, whose labels need not be numbers.
             headings.append((number, cells))
-            if len(headings) > MAX_HEADING_LINES:
+            if len(headings) > MAX_HEADINGS:
                 raise self._no_numbers(headings)
         else:
             raise self._no_numbers(headings)
 
         width = len(cells)
-        has_index = bool(headings) and len(headings[-1][1]) == width and not headings[-1][1][0].strip()
+        header = headings[-1][1] if headings else []
+        has_index = len(header) == width and not header[0].strip()
+        if len(header) > width and headings[-1][0] == number - 1 and not header[0].startswith("#"):
+            raise self._error(number, f"got {width} values, expected {len(header)} as in the header")
         for heading in headings:
             self._check_heading(*heading, width)
         first = int(has_index)

@@ -19,8 +19,6 @@ from service.errors import (
     UnavailableError,
 )
 
-PATIENCE_S = 120
-"""How long the one message of a unary call may take to arrive."""
 MAX_DETAILS_BYTES = 2000
 """Clients refuse trailers past 8 KB, and a byte may take three there."""
 
@@ -70,11 +68,7 @@ class Call:
             context.set_trailing_metadata((("x-request-id", self.id),))
 
     async def only_message(self) -> bytes:
-        try:
-            async with asyncio.timeout(PATIENCE_S):
-                data = await self.context.read()
-        except TimeoutError:
-            raise DeadlineError(f"the request's message did not arrive in {PATIENCE_S} seconds") from None
+        data = await self.context.read()
         if not isinstance(data, bytes):
             raise InputError("got no message, expected one")
         return data

@@ -81,13 +81,14 @@ class InferenceMethods:
         self._access = access
         self._streams: set[_Stream] = set()
 
-    async def unary(self, _: object, context: Context) -> bytes:
+    async def unary(self, data: object, context: Context) -> bytes:
+        """`data` is the message, if gRPC has read it already."""
         call = Call(context)
         inference = _Inference(self._core, call)
         response = codec.InferResponse()
         try:
             self._access.require_use(call.authorization)
-            outputs = await (await inference.submit(await call.only_message()))
+            outputs = await (await inference.submit(data if type(data) is bytes else await call.only_message()))
             await inference.write(response, outputs)
         except asyncio.CancelledError as error:
             inference.record(error)
@@ -96,8 +97,7 @@ class InferenceMethods:
             inference.record(error)
             await call.refuse(error)
         inference.record()
-        data: bytes = response.SerializeToString()
-        return data
+        return bytes(response.SerializeToString())
 
     async def stream(self, _: object, context: Context) -> None:
         call = Call(context)

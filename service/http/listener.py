@@ -49,7 +49,7 @@ class Listener:
                 self.port,
                 backlog=BACKLOG,
                 ssl=tls,
-                ssl_handshake_timeout=tls and self._patience_s,
+                ssl_handshake_timeout=self._patience_s if tls else None,
             )
         except OSError as error:
             raise StartError(f"cannot listen for HTTP on {self._settings.host}:{self.port}: {error.strerror}") from None

@@ -29,6 +29,7 @@ _KINDS = {
     "text/tab-separated-values": Kind.CSV,
     "application/x-image": Kind.PICTURE,
 }
+_INLINE_BYTES = {Kind.JSON: INLINE_BYTES, Kind.NPY: 16 * INLINE_BYTES, Kind.CSV: INLINE_BYTES // 64, Kind.PICTURE: -1}
 # What clients send when the user has named no type.
 _UNTYPED = ("", "application/x-www-form-urlencoded", "application/octet-stream")
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
@@ -73,7 +74,7 @@ async def predict(
     kind = _kind_of(content_type, body)
     if kind is None:
         inputs = await offload.decode(len(body), _read_form, served.model, content_type, body, options.shape)
-    elif kind is Kind.PICTURE or len(body) > INLINE_BYTES:
+    elif len(body) > _INLINE_BYTES[kind]:
         inputs = await offload.decode(len(body), _read_body, served.model, kind, body, options.shape)
     else:
         inputs = _read_body(served.model, kind, body, options.shape)

@@ -94,6 +94,7 @@ def test_the_request_of_a_caller_who_left_is_not_run(slow, stub, call, status):
     # Two forwards are those of `busy`, and one came after.
     assert slow.metric("emeritus_forwards_total") == forwards + 3
     assert slow.metric("emeritus_requests_total", status=status) == left + 1
+    assert "Traceback" not in slow.log()
 
 
 def test_sigterm_answers_a_streams_requests_and_then_closes_it(repository):
@@ -114,4 +115,5 @@ def test_sigterm_answers_a_streams_requests_and_then_closes_it(repository):
             next(replies)
         assert next(health).status == health_pb2.HealthCheckResponse.NOT_SERVING
         assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log()
         outbox.put(None)

@@ -39,6 +39,7 @@ def test_a_table_is_read_as_people_save_it(server, text):
         ("", "empty"),
         ("a,b,c\n", "line 1: got 'a'"),
         ("1,2,3\n4,5", "line 2: got 2 values, expected 3"),
+        ("a,b,c\n1,2,\n4,5,", "line 2: got 2 values, expected 3"),
         ("1,2,3\n4,,6", "line 2: got an empty cell"),
         (",5,3\n4,5,6", "line 1: got an empty cell"),
         ("1,2,3\n4,five,6", "line 2: got 'five'"),

@@ -187,8 +187,18 @@ REFUSALS = {
     "pickled npy": ("affine", {"content": npy(np.array([{}]), allow_pickle=True)}, 400, ["'x'", "object"]),
     "cut picture": ("colour", {"content": png([1, 2, 3])[:30]}, 400, ["'x'"]),
     "unwanted picture": ("affine", {"content": png([1, 2, 3])}, 400, ["'x'", "[inputs.image]"]),
-    "cut form": ("affine", {"content": b"--b\r\n", "headers": {"content-type": "multipart/form-data; boundary=b"}}, 400, ["closing boundary"]),
-    "cut gzip": ("affine", {"content": gzip.compress(BODY)[:-9], "headers": {"content-encoding": "gzip"}}, 400, ["cut short"]),
+    "cut form": (
+        "affine",
+        {"content": b"--b\r\n", "headers": {"content-type": "multipart/form-data; boundary=b"}},
+        400,
+        ["closing boundary"],
+    ),
+    "cut gzip": (
+        "affine",
+        {"content": gzip.compress(BODY)[:-9], "headers": {"content-encoding": "gzip"}},
+        400,
+        ["cut short"],
+    ),
     "misspelt query": ("affine", {"content": BODY, "params": {"sequence_strat": "true"}}, 400, ["'sequence_strat'"]),
     "bad top": ("affine", {"content": BODY, "params": {"top": "-1"}}, 400, ["'top'", "'-1'"]),
     "bad timeout": ("affine", {"content": BODY, "headers": {"x-timeout-ms": "nan"}}, 400, ["X-Timeout-Ms"]),
@@ -196,13 +206,23 @@ REFUSALS = {
     "no such version": ("affine/versions/9", {"content": BODY}, 404, ["'9'"]),
     "too long": ("affine", {"content": b" " * (LIMIT + 1)}, 413, [str(LIMIT)]),
     "too long in chunks": ("affine", {"content": [b" " * LIMIT, b" "]}, 413, [str(LIMIT)]),
-    "expands too far": ("affine", {"content": gzip.compress(bytes(20 * LIMIT)), "headers": {"content-encoding": "gzip"}}, 413, ["decompression"]),
+    "expands too far": (
+        "affine",
+        {"content": gzip.compress(bytes(20 * LIMIT)), "headers": {"content-encoding": "gzip"}},
+        413,
+        ["decompression"],
+    ),
     "too many axes": ("affine", {"content": b'{"inputs":%s1%s}' % (b"[" * 40, b"]" * 40)}, 413, ["'x'", "32"]),
     "too deep": ("affine", {"content": b"[" * 100_000}, 413, ["nested"]),
-    "content type": ("affine", {"content": BODY, "headers": {"content-type": "application/xml"}}, 415, ["application/xml"]),
+    "content type": (
+        "affine",
+        {"content": BODY, "headers": {"content-type": "application/xml"}},
+        415,
+        ["application/xml"],
+    ),
     "encoding": ("affine", {"content": BODY, "headers": {"content-encoding": "br"}}, 415, ["'br'"]),
     "deadline": ("affine", {"content": BODY, "headers": {"x-timeout-ms": "0"}}, 504, ["deadline"]),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(("model", "sent", "status", "words"), REFUSALS.values(), ids=REFUSALS)
