@@ -60,7 +60,7 @@ class GrpcListener:
         if method.name == "ModelInfer" and self._settings.api_key is None:
             return grpc.unary_unary_rpc_method_handler(self._inference.unary)
         # On the wire a unary call is a stream of one. Taken as that, its key is checked before its message is read,
-        # for about a fifth more CPU.
+        # at the cost of one more turn of the event loop.
         handle = self._inference.unary if method.name == "ModelInfer" else self._methods.handler(method)
         return grpc.stream_unary_rpc_method_handler(handle)
 
