@@ -63,7 +63,7 @@ class Torch7Adapter(Adapter):
             b.note("every request starts from zero state; set stateful = true to carry it between requests")
         if not self.wanted:
             return dict(zip(numbered_names("output", len(values)), values, strict=True))
-        outputs = {}
+        outputs: dict[str, Value] = {}
         for name, layer in self.wanted.items():
             if layer not in run.results:
                 raise ConfigError(f"outputs: layer {name!r} does not run exactly once; ask for the container around it")
@@ -89,7 +89,7 @@ def _find_layers(layers: Sequence[Layer], outputs: Sequence[str]) -> dict[str, L
         return {}
     named = defaultdict(list)
     for layer in layers:
-        labelled = [(layer, layer.fields)]
+        labelled: list[tuple[Layer, object]] = [(layer, layer.fields)]
         if layer.type == "nn.gModule":
             nodes = [node for node in graph_nodes(layer.fields) if "module" in node]
             labelled += zip(layer.children, [node.get("annotations") for node in nodes], strict=True)

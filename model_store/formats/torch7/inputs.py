@@ -20,7 +20,7 @@ _TAKES: dict[str, list] = {  # type: ignore[type-arg]
     **dict.fromkeys(("nn.BiSequencer", "nn.BiSequencerLM", "nn.CAddTable", "nn.FlattenTable"), _MANY),
     **dict.fromkeys(("nn.JoinTable", "nn.MapTable", "nn.ReverseTable"), _MANY),
     **dict.fromkeys(("nn.CAddTensorTable", "nn.ZipTableOneToMany"), [None, _MANY]),  # noqa: RUF024
-    **dict.fromkeys(("nn.ExpandAs", "nn.Index", "nn.MixtureTable"), [None, None]),  # noqa: RUF024
+    **dict.fromkeys(("nn.ExpandAs", "nn.Index", "nn.IndexLinear", "nn.MixtureTable"), [None, None]),  # noqa: RUF024
     "nn.ZipTable": [_MANY, _MANY],
 }
 

@@ -23,6 +23,10 @@ class _View:
     read_from: Value
 
 
+def _unchanged(value: Value) -> Value:
+    return value
+
+
 class Tensor:
     def __init__(self, value: Value) -> None:
         self._value = value
@@ -53,7 +57,10 @@ class Tensor:
         return tensor
 
     def alias(self) -> "Tensor":
-        return self.view(lambda value: value, lambda _, value: value)
+        # An alias of an alias goes straight to the memory, or a run of in-place layers would take quadratic time.
+        if self._view and self._view.read is _unchanged:
+            return self._view.base.alias()
+        return self.view(_unchanged, lambda _, value: value)
 
     def reshaped(self, b: Builder, sizes: Sequence[Size]) -> "Tensor":
         return self.view(lambda value: b.reshape(value, sizes), lambda old, new: b.reshape(new, b.dims(old)))
@@ -77,7 +84,9 @@ class Tensor:
 
     def point_at(self, other: "Tensor") -> None:
         """Become the same tensor as `other`, as a module's `output` does each time that the module runs."""
-        if self not in other._chain():
+        if not self._view and not other._view:
+            self._value = other._value
+        elif self not in other._chain():
             vars(self).update(vars(other.alias()))
 
 

@@ -77,7 +77,7 @@ def read_t7(source: str | os.PathLike[str] | bytes | bytearray | memoryview, nam
         try:
             return reader.read()
         except (FormatError, LimitError) as error:
-            failures.append((reader.arrays_read, error))
+            failures.append(((reader.tensors_read, reader.stream.position), error))
     raise max(failures, key=lambda failure: failure[0])[1]
 
 
@@ -91,7 +91,7 @@ class _Reader:
         self.stream = stream
         self.seen: dict[int, Any] = {}
         self.last_class: str | None = None
-        self.arrays_read = 0
+        self.tensors_read = 0
 
     def read(self) -> Any:
         unfinished: list[Body] = []
@@ -170,7 +170,6 @@ class _Reader:
         if kind == "Tensor":
             return self._tensor(index, dtype)
         self.seen[index] = self.stream.array(self.stream.longs(1)[0], dtype)
-        self.arrays_read += 1
         return self.seen[index]
 
     def _fields(self, instance: Instance) -> Body:
@@ -197,7 +196,7 @@ class _Reader:
         sizes, strides, (offset,) = stream.longs(rank), stream.longs(rank), stream.longs(1)
         storage = yield
         self.seen[index] = self._view(storage, sizes, strides, offset - 1, dtype)
-        self.arrays_read += 1
+        self.tensors_read += self.seen[index].size > 0
         return self.seen[index]
 
     def _view(self, storage: Any, sizes: list[int], strides: list[int], start: int, dtype: np.dtype[Any]) -> Array:

@@ -86,7 +86,7 @@ class TextStream(Stream):
 
     def raw(self, size: int, what: str) -> memoryview:
         data = self.take(size, what)
-        if size and self.take(1, what) != b"\n":
+        if size and bytes(self.take(1, what)) != b"\n":
             raise self.error(f"{what} runs past its stated {size} bytes; the file is damaged")
         return data
 

@@ -23,7 +23,7 @@ _HELD_IN = {
         ("recurrentModule",),
     ),
     **dict.fromkeys(("nn.BiSequencer", "nn.Repeater", "nn.Sequencer"), ("module",)),
-    "nn.CategoricalEntropy": (),
+    **dict.fromkeys(("nn.CategoricalEntropy", "nn.SpatialGlimpse"), ()),
     "nn.PartialLinear": ("network",),
     "nn.Recurrent": ("initialModule", "recurrentModule"),
     "nn.SpatialContrastiveNormalization": ("normalizer",),

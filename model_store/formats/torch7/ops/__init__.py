@@ -16,5 +16,6 @@ from model_store.formats.torch7.ops import (  # noqa: F401
     resize,
     sequences,
     shape,
+    sparse,
     tables,
 )

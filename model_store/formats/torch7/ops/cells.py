@@ -172,12 +172,32 @@ def sequencer(run: Run, layer: Layer, data: Data) -> Data:
         return _scan(run, layer.child(), data) if isinstance(data, Steps) else _one_by_one(run, layer.child(), data)
 
 
+def _times(layer: Layer, name: str) -> int:
+    if (times := layer.integer(name, least=1)) > MAX_SLICES:
+        raise LimitError(f"it repeats {times} times; the limit is {MAX_SLICES}")
+    return times
+
+
 @steers("nn.Repeater")
 def repeater(run: Run, layer: Layer, data: Data) -> Data:
-    if (times := layer.integer("rho", least=1)) > MAX_SLICES:
-        raise LimitError(f"it repeats {times} times; the limit is {MAX_SLICES}")
     with _forgetting(run):
-        return _one_by_one(run, layer.child(), [data] * times)
+        return _one_by_one(run, layer.child(), [data] * _times(layer, "rho"))
+
+
+@steers("nn.RecurrentAttention")
+def recurrent_attention(run: Run, layer: Layer, data: Data) -> Data:
+    """At each step, the last output decides where to look in the same input."""
+    b = run.b
+    hidden: Data = Tensor(b.full([b.dim(run.floats(data), 0), *layer.table("hiddenSize").elements()]))
+    outputs: list[Data] = []
+    with _forgetting(run):
+        for step in range(_times(layer, "nStep")):
+            with run.repetition(first=not step):
+                action = run.forward(layer.child(1), hidden)
+                hidden = run.forward(layer.child(0), [data, action])
+            hidden = [hidden, action] if layer.flag("forwardActions") else hidden
+            outputs.append(copied(hidden))
+    return outputs
 
 
 @steers("nn.BiSequencerLM")

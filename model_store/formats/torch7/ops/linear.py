@@ -4,7 +4,7 @@ import numpy as np
 
 from model_store.errors import UnsupportedError
 from model_store.formats.torch7.layer import Layer
-from model_store.formats.torch7.memory import Data, Tensor, select, tensor_of
+from model_store.formats.torch7.memory import Data, Tensor, tensor_of
 from model_store.formats.torch7.ops.rules import indices, p_norm, sample_or_batch
 from model_store.formats.torch7.run import Run, lowers, steers
 from model_store.graph.builder import Builder, Value
@@ -45,24 +45,6 @@ def partial_linear(run: Run, layer: Layer, data: Data) -> Data:
         bias = layer.array("bias", [-1])
         y = b.op("Add", y, b.op("Gather", bias, indices(b, columns, 1, len(bias))))
     return Tensor(y)
-
-
-@lowers("nn.SparseLinear")
-def sparse_linear(b: Builder, layer: Layer, x: Value) -> Value:
-    """Each sample is a list of (index, value) pairs."""
-    weight = layer.array("weight")
-
-    def compute(pairs: Value) -> Value:
-        b.expect_size(pairs, 2, 2, "numbers in a pair")
-        values = b.narrow(pairs, 2, 1, 1)
-        # A pair whose value is 0 is skipped unchecked, which is how callers pad.
-        chosen = b.op("Where", b.op("Equal", b.squeeze(values, 2), 0.0), 1.0, select(b, pairs, 2, 0))
-        rows = b.op("Gather", b.op("Transpose", weight), indices(b, chosen, 1, weight.shape[1]))
-        return b.op(
-            "Add", b.op("ReduceSum", b.op("Mul", rows, values), [1], keepdims=0), layer.array("bias", [len(weight)])
-        )
-
-    return sample_or_batch(b, x, 3, compute)
 
 
 @lowers("nn.Cosine")

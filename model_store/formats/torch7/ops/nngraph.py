@@ -9,6 +9,16 @@ from model_store.formats.torch7.run import Run, steers
 from model_store.formats.torch7.tree import graph_nodes
 
 
+@steers("nngraph.JustElement")
+def just_element(run: Run, layer: Layer, data: Data) -> Data:
+    return elements(run.b, data, 1)[0]
+
+
+@steers("nngraph.JustTable")
+def just_table(run: Run, layer: Layer, data: Data) -> Data:
+    return [data]
+
+
 def input_count(graph: Layer) -> int:
     if "nInputs" in graph:
         return graph.integer("nInputs", least=0)

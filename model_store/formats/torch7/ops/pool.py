@@ -81,8 +81,13 @@ def average_pooling(b: Builder, layer: Layer, x: Value) -> Value:
             raise _cudnn_refusal()
         counts = cudnn or layer.flag("count_include_pad", True)
         y = windows.average_pool(
-            b, batch, w.kernel, w.strides, w.pads, w.pads, count_padding=counts, overhang=w.overhang, empty=math.nan
+            b, batch, w.kernel, w.strides, w.pads, w.pads, count_padding=counts, overhang=w.overhang
         )
+        for axis, (width, stride, overhang) in enumerate(zip(w.kernel, w.strides, w.overhang, strict=True), 2):
+            # A window that starts just past the input is 0 / 0. One further out has a negative size, and gives 0.
+            if overhang >= width and b.size(batch, axis) % stride == 0:
+                last = [int(at == axis) for at in range(b.rank(y))]
+                y = b.pad(b.narrow(y, axis, 0, b.dim(y, axis) - 1), [0] * len(last), last, value=math.nan)
         # Before `divide` was added, nn's module summed.
         sums = layer.type == "nn.SpatialAveragePooling" and not layer.flag("divide")
         return b.op("Mul", y, float(math.prod(w.kernel))) if sums else y

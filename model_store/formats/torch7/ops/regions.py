@@ -1,13 +1,16 @@
-"""inn's pooling over regions of interest, as Fast R-CNN uses it."""
+"""Modules that look at regions which their input names: Fast R-CNN's pooling, and glimpses."""
 
 import numpy as np
 
+from model_store.errors import LimitError, UnsupportedError
 from model_store.formats.torch7.layer import Layer
 from model_store.formats.torch7.memory import select
-from model_store.formats.torch7.ops.rules import indices, per_axis
+from model_store.formats.torch7.ops.rules import indices, per_axis, sample_or_batch
 from model_store.formats.torch7.run import lowers
 from model_store.graph.builder import Builder, Value
 from model_store.graph.windows import LOWEST
+
+MAX_GLIMPSE_DEPTH = 12
 
 
 def _round(b: Builder, x: Value) -> Value:
@@ -45,3 +48,33 @@ def roi_pooling(b: Builder, layer: Layer, x: Value, regions: Value) -> Value:
         return [b.op("Where", b.op("Equal", y, LOWEST), 0.0, y)]
 
     return b.map_rows(pool, pictures, corners)[0]
+
+
+@lowers("nn.SpatialGlimpse")
+def glimpse(b: Builder, layer: Layer, x: Value, location: Value) -> Value:
+    """Ever wider crops around (y, x), each shrunk to the first one's size. The picture runs from -1 to 1."""
+    sizes, depth = [layer.integer(name, least=1) for name in ("height", "width")], layer.integer("depth", least=1)
+    if depth > 1 and layer.number("scale") != 2:
+        raise UnsupportedError(f"its scale is {layer.number('scale'):g}; only 2 is supported")
+    if depth > MAX_GLIMPSE_DEPTH:
+        raise LimitError(f"its depth is {depth}; the limit is {MAX_GLIMPSE_DEPTH}")
+    location = location if b.rank(location, allowed=(1, 2)) == 2 else b.unsqueeze(location, 0)
+    b.expect_size(location, 1, 2, "numbers for a location")
+    # Lua rounds the corner down from a double.
+    shares = b.op("Div", b.op("Add", b.op("Cast", location, to=np.float64), 1.0), 2.0)
+
+    def look(picture: Value, share: Value) -> list[Value]:
+        crops = []
+        for factor in (2**level for level in range(depth)):
+            pads = [(size * factor - 1) // 2 for size in sizes]
+            crop = b.pad(b.unsqueeze(picture, 0), pads, pads)
+            for axis, size in enumerate(sizes, 2):
+                room = b.cast(b.sizes_value([b.dim(crop, axis) - size * factor]), np.float64)
+                corner = b.op("Mul", b.op("Clip", b.narrow(share, 0, axis - 2, 1), 0.0, 1.0), room)
+                crop = b.op(
+                    "Gather", crop, b.op("Add", b.cast(corner, np.int64), b.op("Range", 0, size * factor, 1)), axis=axis
+                )
+            crops.append(b.op("AveragePool", crop, kernel_shape=[factor] * 2, strides=[factor] * 2))
+        return [b.squeeze(b.op("Concat", *crops, axis=1), 0)]
+
+    return sample_or_batch(b, x, 4, lambda batch: b.map_rows(look, batch, shares)[0])

@@ -76,10 +76,7 @@ def indices(b: Builder, x: Value, first: int, last: Size) -> Value:
 
 def p_norm(b: Builder, x: Value, p: float, axis: int, eps: float = 0) -> Value:
     """`(sum(abs(x) ^ p) + eps) ^ (1 / p)`, with the axis kept."""
-    if p == 2:
-        total = b.op("ReduceSumSquare", x, [axis])
-    else:
-        total = b.op("ReduceSum", b.op("Pow", b.op("Abs", x), p), [axis])
+    total = b.op("ReduceSum", b.op("Mul", x, x) if p == 2 else b.op("Pow", b.op("Abs", x), p), [axis])
     total = b.op("Add", total, eps) if eps else total
     return b.op("Sqrt", total) if p == 2 else b.op("Pow", total, 1 / p)
 
