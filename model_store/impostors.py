@@ -22,7 +22,7 @@ _SIGNATURES = (
     (rb"\x80[\x02-\x05](?:\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19", _PYTORCH),
     (rb"PK\x03\x04.{26}[^/]*/(?:data\.pkl|byteorder|version|\.data/|code/__torch__)", _PYTORCH),
     (rb"\x80[\x02-\x05][\x95c}\](]|ccopy_reg\n|\(dp[01]\n", f"a Python pickle, which is never run here; {_TO_ONNX}"),
-    (rb"\x89HDF\r\n", "an HDF5 file, as Keras saves; freeze it to a .pb graph, or convert it to TFLite or ONNX"),
+    (rb"\x89HDF\r\n", "an HDF5 file; convert Keras's to TFLite or ONNX, and save Caffe's again with net.save()"),
     (rb"\x93NUMPY|PK\x03\x04.{26}[ -~]+?\.npy", "a NumPy file, which holds arrays and no network"),
     (rb".{8}\{\"(?:__metadata__|[^\"]+\":\{\"dtype)\"", f"a safetensors file, which holds no network; {_TO_ONNX}"),
     (rb"GGUF", "a GGUF language model, which llama.cpp runs"),

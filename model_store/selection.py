@@ -49,7 +49,8 @@ def with_companions(listing: Listing, name: str, found: Sequence[str]) -> list[s
     alike = [other for other in halves + doubtful if stem_of(other) == stem_of(name)]
     taken = {stem_of(other) for other, its in others.items() if its == kind}
     unclaimed = [other for other in halves if stem_of(other) not in taken]
-    return [name, *(alike or unclaimed or halves)]
+    # Weights may share a graph, but another model's weights could fit this one and give wrong answers.
+    return [name, *(alike or unclaimed or (halves if kind.weights else ()))]
 
 
 def without_old_epochs(names: Sequence[str]) -> list[str]:

@@ -64,7 +64,7 @@ def _each_sample(use: Use) -> Rows:
 def _each_plane(use: Use) -> Sequence[Fact]:
     need(use.data().axis < 2)
     # MaxPool's indices count from the start of the batch.
-    return [use.rows(), Mixed(use.node)][: len(use.node.outputs)]
+    return (use.rows(), Mixed(use.node))[: len(use.node.outputs)]
 
 
 @_rule("GridSample")
@@ -114,7 +114,7 @@ def _mean_variance(use: Use) -> Rows:
 @_rule("LayerNormalization RMSNormalization")
 def _layer_norm(use: Use) -> Rows:
     need(use.rows().axis < use.axis(-1))
-    return _elementwise(use)
+    return use.broadcast(range(len(use.facts)), use.rank())
 
 
 @_rule("Det Trilu")

@@ -57,6 +57,12 @@ def test_one_file_brings_its_other_half_and_side_files(tmp_path, named):
     assert set(source.files) == {*MXNET, "synset.txt"}
 
 
+def test_a_graph_never_borrows_another_models_weights(tmp_path):
+    lay_out(tmp_path, MXNET | {"twin-symbol.json": SYMBOL})
+
+    assert list(open_source(tmp_path / "twin-symbol.json").files) == ["twin-symbol.json"]
+
+
 def test_halves_with_different_stems_find_each_other(tmp_path):
     lay_out(tmp_path, {"deploy.json": SYMBOL, "iter_9.params": PARAMS})
 

@@ -11,15 +11,12 @@ import onnx_ir as ir
 from model_store.errors import FormatError
 from model_store.formats.onnx.reader import Declared, Kind, Packed
 from model_store.graph.builder import Builder, Operand, Value
-from model_store.graph.shapes import Result
+from model_store.graph.shapes import Result, schema_of
 from model_store.graph.sizes import has_rank
 from model_store.lowerings import LOWERINGS
 from model_store.tensors import Array
 
 lowers = LOWERINGS["onnx"].lowers
-
-# ONNX has no inference for these.
-_SHAPED_AS_INPUT = ("GroupNormalization", "MeanVarianceNormalization")
 
 
 @dataclass(frozen=True)
@@ -54,17 +51,30 @@ class Layer:
     def changed(self, op_type: str | None = None, /, **attributes: Any) -> "Layer":
         """With other attributes. None takes one away."""
         merged = {name: value for name, value in {**self.attributes, **attributes}.items() if value is not None}
-        return replace(self, type=op_type or self.type, attributes=merged)
+        kinds = {name: kind for name, kind in self.kinds.items() if name not in attributes}
+        return replace(self, type=op_type or self.type, attributes=merged, kinds=kinds)
 
 
 def as_is(b: Builder, layer: Layer, *operands: Operand) -> Sequence[Value]:
     domain, _, op_type = layer.type.rpartition(".")
+    if onnx.defs.has(op_type, domain):
+        _check(layer, operands, schema_of(op_type, domain, b.opsets[domain]))
     attributes = {name: _attribute(b, layer, name, not onnx.defs.has(op_type, domain)) for name in layer.attributes}
-    if layer.type in _SHAPED_AS_INPUT and isinstance(x := operands[0], Value):
+    if layer.type == "MeanVarianceNormalization" and isinstance(x := operands[0], Value):  # ONNX infers nothing here
         return b.emit(op_type, operands, attributes, [(x.dtype, b.dims(x) if has_rank(x) else None)])
     typed = all(operand.dtype is not None for operand in operands if isinstance(operand, Value))
     inferable = typed and onnx.defs.has(op_type, domain)
     return b.emit(op_type, operands, attributes, len(layer.results) if inferable else layer.results, domain=domain)
+
+
+def _check(layer: Layer, operands: Sequence[Operand], schema: onnx.defs.OpSchema) -> None:
+    for index, formal in enumerate(schema.inputs):
+        given = operands[index:] if formal.option.name == "Variadic" else operands[index : index + 1] or [None]
+        if formal.option.name != "Optional" and any(operand is None for operand in given):
+            raise FormatError(f"its input {formal.name!r} is missing")
+    for name, kind in layer.kinds.items():
+        if kind and name in schema.attributes and kind != int(expected := schema.attributes[name].type):
+            raise FormatError(f"its attribute {name!r} is {kind.name}, expected {expected.name}")
 
 
 def _attribute(b: Builder, layer: Layer, name: str, foreign: bool) -> Any:
@@ -74,7 +84,7 @@ def _attribute(b: Builder, layer: Layer, name: str, foreign: bool) -> Any:
     if isinstance(value, np.ndarray):
         return tensor_of(value)
     if kind == Kind.TYPE:
-        return ir.AttrTypeProto(name, ir.serde.from_proto(onnx.TypeProto.FromString(value)))  # type: ignore[arg-type]
+        return ir.AttrTypeProto(name, ir.serde.from_proto(onnx.TypeProto.FromString(value)))
     # With no schema, only the file knows what an empty list is a list of.
     return ir.convenience.convert_attribute(name, value, ir.AttributeType(kind)) if foreign and kind else value
 
@@ -89,7 +99,7 @@ def data_type(code: int) -> ir.DataType | None:
 def array_of(tensor: Array | Packed) -> Array:
     if not isinstance(tensor, Packed):
         return tensor
-    proto = onnx.TensorProto(data_type=data_type(tensor.code), dims=tensor.shape)  # type: ignore[arg-type]
+    proto = onnx.TensorProto(data_type=data_type(tensor.code), dims=tensor.shape)
     try:
         if isinstance(tensor.data, memoryview):
             proto.raw_data = bytes(tensor.data)

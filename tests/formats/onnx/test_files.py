@@ -189,6 +189,8 @@ def test_state_pairs_are_read_from_the_metadata():
         (network("{ y = Add(x, z) }"), FormatError, "nothing computes or holds 'z'"),
         (network("{ a = Neg(y) y = Add(x, a) }"), FormatError, "depends on its own result"),
         (network("{ y = Relu<slope=2.0>(x) }"), UnsupportedError, "'y'.*slope"),
+        (network("{ y = Slice(x) }"), FormatError, "input 'starts' is missing"),
+        (network("{ y = Gelu<approximate=1>(x) }", opset=20), FormatError, "'approximate' is INT, expected STRING"),
         (network("{ y = Relu(x) }", opset=99), UnsupportedError, "opset 99"),
         (network("{ y = com.microsoft.EPContext(x) }"), UnsupportedError, "compiled for one device"),
         (network("{ y = com.microsoft.Nonesuch(x) }"), model_store.ModelError, "Nonesuch"),

@@ -107,15 +107,15 @@ def grid_sample(b: Builder, layer: Layer, x: Value, grid: Value) -> Results:
 
 @_since(21, "GroupNormalization")
 def group_norm(b: Builder, layer: Layer, x: Value, *for_each_group: Value) -> Results:
-    groups = np.arange(b.size(x, 1)) * layer.need("num_groups") // b.size(x, 1)
-    return as_is(b, layer, x, *(b.op("Gather", part, groups) for part in for_each_group))
+    sizes = [layer.need("num_groups"), b.dim(x, 1) // layer.need("num_groups")]
+    return as_is(b, layer, x, *(b.reshape(b.expand(b.unsqueeze(part, 1), sizes), [-1]) for part in for_each_group))
 
 
 @_since(2, "GlobalLpPool", "LpPool")
 def lp_pool(b: Builder, layer: Layer, x: Value) -> Results:
     if layer.get("p", 2) % 1:
         raise UnsupportedError(f"got p = {layer.get('p')}, expected a whole number")
-    return as_is(b, layer, x)
+    return as_is(b, layer.changed(p=int(layer.get("p", 2))), x)
 
 
 @lowers("AveragePool", "Conv", "MaxPool")
@@ -166,7 +166,7 @@ def resize(b: Builder, layer: Layer, x: Value, scales: Value | None = None) -> R
 
     if scales is None:
         listed = layer.get("scales") or [1.0, 1.0, layer.need("height_scale"), layer.need("width_scale")]
-        return resized(x, np.float32(listed), "floor")
+        return resized(x, np.array(listed, np.float32), "floor")
     known = b.known(scales)
     if (
         layer.type == "Upsample"
