@@ -67,7 +67,7 @@ def as_is(b: Builder, layer: Layer, *operands: Operand) -> Sequence[Value]:
     return b.emit(op_type, operands, attributes, len(layer.results) if inferable else layer.results, domain=domain)
 
 
-def _check(layer: Layer, operands: Sequence[Operand], schema: onnx.defs.OpSchema) -> None:
+def _check(layer: Layer, operands: Sequence[Operand], schema: Any) -> None:
     for index, formal in enumerate(schema.inputs):
         given = operands[index:] if formal.option.name == "Variadic" else operands[index : index + 1] or [None]
         if formal.option.name != "Optional" and any(operand is None for operand in given):
