@@ -87,13 +87,8 @@ class Cache:
         text = self._find(name, _read_fact)
         if text is None:
             text = json.dumps(compute()).encode()
-            with (
-                contextlib.suppress(OSError),
-                scratch_folder(self.directory) as folder,
-                (folder / name).open("wb") as file,
-            ):
-                file.write(_checksum(text) + text)
-                file.flush()
+            with contextlib.suppress(OSError), scratch_folder(self.directory) as folder:
+                (folder / name).write_bytes(_checksum(text) + text)
                 self._publish(folder / name, name)
         return json.loads(text)
 

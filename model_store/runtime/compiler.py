@@ -16,12 +16,14 @@ from model_store.errors import LimitError
 from model_store.program import WEIGHTS_NAME
 from model_store.runtime.engine import FAILURES, new_options, open_session
 from model_store.runtime.failures import opening_error
+from model_store.tensors import Array
 
 MIN_EXTERNAL_BYTES = 1024
 """Smaller tensors stay in the graph, where shape inference can read them."""
 
 _ALIGNMENT = 64
 _CHUNK_BYTES = 8 << 20
+_MIN_RELEASED_BYTES = 1 << 20
 
 
 def write_portable(model: ir.Model, weights: IO[bytes]) -> bytes:
@@ -49,6 +51,17 @@ def _write_tensor(tensor: ir.TensorProtocol, file: IO[bytes]) -> None:
     rows = max(1, _CHUNK_BYTES // array[0].nbytes)
     for start in range(0, len(array), rows):
         file.write(np.ascontiguousarray(array[start : start + rows]).reshape(-1).view(np.uint8).data)
+    if array.nbytes >= _MIN_RELEASED_BYTES:
+        _release_pages(array)
+
+
+def _release_pages(array: Array) -> None:
+    """If the array is a view of a mapped file, let that file leave this process's memory until it is read again."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, mmap.mmap) and memoryview(owner).readonly:
+        owner.madvise(mmap.MADV_DONTNEED)
 
 
 def write_optimised(model: ir.Model, folder: Path) -> bytes:

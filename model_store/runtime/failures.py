@@ -6,6 +6,7 @@ from model_store.errors import DeviceError, EmeritusError, InputError, Unsupport
 
 _CHECK = re.compile(r"Name:'check: (.*?) #\d+[^' ]*' Status Message", re.DOTALL)
 _NODE = re.compile(r"while running (\w+) node\. Name:'(.*?)' Status Message: ", re.DOTALL)
+_GENERATED_SUFFIX = re.compile(r"(/\w+)? #\d+\S*$")
 _NO_MEMORY = re.compile(r"Failed to allocate memory|bad_alloc|out of memory|ALLOC_FAILED|Available memory of \d+")
 _GPU_FAULT = re.compile(r"\b(CUDA|CUDNN|CUBLAS|CUDNN_FE) (failure|error)")
 _STATUS = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
@@ -21,7 +22,8 @@ def forward_error(error: Exception, device: str) -> EmeritusError:
         return InputError(check[1])
     if nodes := list(_NODE.finditer(text)):
         node = nodes[-1]  # A loop's node comes before the one in its body.
-        return InputError(f"the input does not fit {node[2] or node[1]!r} ({node[1]}): {_plain(text[node.end() :])}")
+        layer = _GENERATED_SUFFIX.sub("", node[2]) or node[1]
+        return InputError(f"the input does not fit {layer!r} ({node[1]}): {_plain(text[node.end() :])}")
     return InputError(f"the input does not fit the model: {_plain(text)}")
 
 

@@ -4,19 +4,17 @@ import asyncio
 import contextlib
 import logging
 import os
-import pickle
-import socket
-import subprocess
 import threading
 import time
 import weakref
-from collections.abc import Mapping
-from typing import IO, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from model_store import children
 from model_store.program import Program
 from model_store.tensors import Array
 from service.pool.base import Forward, WorkerLost
+from service.pool.channel import Channel
 from service.pool.runner import Runner
 from service.pool.threads import QueuedPool
 
@@ -62,7 +60,7 @@ class _Supervisor:
                 self._child = _Child()
             except OSError as error:
                 raise WorkerLost(f"a worker process cannot be started: {error.strerror}") from None
-        self._child.receive()
+        self._child.ask("keep", [])  # Answered once it is ready for work.
         return self._child
 
     def run(self, program: Program, arrays: Mapping[str, Array], device: str, others: int) -> Forward:
@@ -87,89 +85,74 @@ class _Supervisor:
 
 
 class _Child:
-    """Messages are pickles, between two of our own processes. Programs travel as open files, and are mapped."""
+    """Programs travel to it as open files, which it maps."""
 
     def __init__(self) -> None:
-        self._messages, messages = socket.socketpair()
-        self._files, files = socket.socketpair()
-        with messages, files:
-            self.process: subprocess.Popen[bytes] = children.start(__name__, [messages.fileno(), files.fileno()])
-        self._answers = self._messages.makefile("rb")
+        self._channel, theirs = Channel.pair()
+        with contextlib.closing(theirs):
+            self.process = children.start(__name__, theirs.descriptors)
         self._known: weakref.WeakSet[Program] = weakref.WeakSet()
         self._held = 0
 
     def run(self, program: Program, arrays: Mapping[str, Array], device: str, others: int) -> Forward:
         if program not in self._known:
-            self._send("open", id(program), descriptor=program.descriptor)
+            assert program.descriptor is not None
+            self.ask("open", id(program), files=[program.descriptor])
             self._known.add(program)
             self._held += 1
-        self._send("run", id(program), arrays, device, others)
-        outcome: Forward | Exception = self.receive()
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+        forward: Forward = self.ask("run", id(program), arrays, device, others)
+        return forward
 
     def drop_garbage(self) -> None:
         if len(self._known) < self._held:
             alive = [id(program) for program in self._known]
             self._held = len(alive)
-            self._send("keep", alive)
+            self.ask("keep", alive)
 
-    def _send(self, *message: Any, descriptor: int | None = None) -> None:
+    def ask(self, *order: Any, files: Sequence[int] = ()) -> Any:
         try:
-            if descriptor is not None:
-                socket.send_fds(self._files, [b"."], [descriptor])
-            _write(self._messages, message)
-        except OSError:
-            raise self._lost() from None
-
-    def receive(self) -> Any:
-        try:
-            return _read(self._answers)
+            self._channel.send(order, files)
+            answer, _ = self._channel.receive()
         except (OSError, EOFError, ValueError):
-            raise self._lost() from None
-
-    def _lost(self) -> WorkerLost:
-        return WorkerLost(f"worker {self.process.pid} ended with {self.stop()}")
+            raise WorkerLost(f"worker {self.process.pid} ended with {self.stop()}") from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
 
     def stop(self) -> str:
         ending = children.stop(self.process)
-        for stream in (self._answers, self._messages, self._files):
-            stream.close()
+        self._channel.close()
         return ending
 
 
-def _write(connection: socket.socket, message: object) -> None:
-    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    connection.sendall(len(data).to_bytes(8) + data)
-
-
-def _read(stream: IO[bytes]) -> Any:
-    size = int.from_bytes(stream.read(8))
-    data = stream.read(size)
-    if not size or len(data) < size:
-        raise EOFError
-    return pickle.loads(data)
-
-
-def main(messages: int, files: int) -> None:
+class _Worker:
     """The child's side."""
-    parent, descriptors = socket.socket(fileno=messages), socket.socket(fileno=files)
-    orders = parent.makefile("rb")
-    runner = Runner()
-    programs: dict[int, Program] = {}
+
+    def __init__(self) -> None:
+        self._runner = Runner()
+        self._programs: dict[int, Program] = {}
+
+    def open(self, token: int, descriptor: int) -> None:
+        try:
+            self._programs[token] = Program.map(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def keep(self, tokens: list[int]) -> None:
+        self._programs = {token: self._programs[token] for token in tokens}
+
+    def run(self, token: int, arrays: Mapping[str, Array], device: str, others: int) -> Forward:
+        return self._runner.run(self._programs[token], arrays, device, others)
+
+
+def main(bell: int, shared: int) -> None:
+    parent, worker = Channel(bell, shared), _Worker()
     with contextlib.suppress(EOFError, ConnectionError):
-        _write(parent, "ready")
         while True:
-            match _read(orders):
-                case "open", token:
-                    [descriptor] = socket.recv_fds(descriptors, 1, 1)[1]
-                    programs[token] = Program.map(descriptor)
-                    os.close(descriptor)
-                case "keep", tokens:
-                    programs = {token: programs[token] for token in tokens}
-                case "run", token, arrays, device, others:
-                    try:
-                        _write(parent, runner.run(programs[token], arrays, device, others))
-                    except Exception as error:
-                        _write(parent, error)
+            (method, *arguments), files = parent.receive()
+            try:
+                answer = getattr(worker, method)(*arguments, *files)
+            except Exception as error:
+                answer = error
+            parent.send(answer)
+            del answer, arguments

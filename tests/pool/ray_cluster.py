@@ -65,6 +65,8 @@ def two_nodes(head_cpus=1, worker_cpus=2):
         "RAY_USAGE_STATS_REPORT_URL": "none:",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_AUTH_MODE": "token",
+        "RAY_raylet_start_wait_time_s": "180",
+        "RAY_worker_niceness": "0",
     }
     with mock.patch.dict(os.environ, quiet):
         from ray.cluster_utils import Cluster

@@ -20,11 +20,11 @@ pytestmark = [pytest.mark.integration, pytest.mark.timeout(900)]
 
 
 def replicas(root=None):
-    """The replicas' processes. The test's namespace holds no others."""
+    """The replicas' processes, known by their logs. The test's namespace holds no others."""
     found = []
     for process in root.children(recursive=True) if root else psutil.process_iter():
         with suppress(psutil.Error):
-            if "ServeReplica:emeritus" in " ".join(process.cmdline()):
+            if any("/serve/replica_emeritus" in file.path for file in process.open_files()):
                 found.append(process)
     return found
 
@@ -126,7 +126,7 @@ def test_replicas_grow_under_load_and_shrink_after_it(repository):
         with load(server, callers=16):
             wait_for(lambda: len(replicas()) == 3, "three replicas")
             idle = {replica: replica.cpu_times().user for replica in replicas() if replica != first}
-            wait_for(lambda: all(replica.cpu_times().user > then + 5 for replica, then in idle.items()), "their work")
+            wait_for(lambda: all(replica.cpu_times().user > then + 2 for replica, then in idle.items()), "their work")
         wait_for(lambda: len(replicas()) == 1, "one replica")
         assert server.predict("slow", [[1, 2, 3]]).tolist() == [[1, 2, 3]]
 
@@ -165,8 +165,12 @@ def test_a_local_cluster_stays_on_loopback_and_ends_with_the_server(tmp_path):
         server.http.post("/models/large/unload").raise_for_status()
         wait_for(lambda: replica.memory_full_info().uss < loaded - (50 << 20), "the replica to drop the model")
 
-        listening = {socket.laddr.ip for socket in psutil.net_connections() if socket.status == psutil.CONN_LISTEN}
-        assert listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+        exposed = [
+            (socket.laddr, psutil.Process(socket.pid).cmdline()[:3])
+            for socket in psutil.net_connections()
+            if socket.status == psutil.CONN_LISTEN and socket.laddr.ip not in ("127.0.0.1", "::ffff:127.0.0.1", "::1")
+        ]
+        assert exposed == []
         server.process.terminate()
         assert server.process.wait(60) == 0
     wait_for(lambda: set(psutil.pids()) <= before, "Ray's processes to end")

@@ -17,6 +17,8 @@ _QUIET = {
     "RAY_USAGE_STATS_REPORT_URL": "none:",  # Ray can report that reports are off. This is no address.
 }
 _DEFAULTS = {
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # Else a stray call after the shutdown starts Ray again.
+    "RAY_worker_niceness": "0",  # By default, replicas yield to all else on their machine.
     # Started by `uv run`, Ray would upload the working folder.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     # How long a forward waits for a replica that holds its model, before another opens it.

@@ -41,15 +41,16 @@ class RayPool(Pool):
         self.devices = ["cpu"] if settings.device == "auto" else _on_replica(settings.device)
         self._stored: weakref.WeakKeyDictionary[Program, asyncio.Future[Any]] = weakref.WeakKeyDictionary()
         self._sent: set[str] = set()
-        self._resources = contextlib.ExitStack()
+        self._resources = contextlib.AsyncExitStack()
 
     async def start(self) -> None:
-        with contextlib.ExitStack() as resources:
+        async with contextlib.AsyncExitStack() as resources:
             resources.enter_context(connected(str(self._settings.ray)))
             if self._settings.device == "auto" and ray.cluster_resources().get("GPU"):
                 self.devices = [_GPU]
             self._name = f"emeritus-{__version__}-{'cpu' if self.devices == ['cpu'] else 'gpu'}"
             self._handle = await asyncio.to_thread(self._deploy, self._plan())
+            resources.push_async_callback(self._handle.shutdown_async)
             resources.callback(asyncio.create_task(self._keep_up()).cancel)
             self._resources = resources.pop_all()
 
@@ -78,7 +79,7 @@ class RayPool(Pool):
         return {"cpus": cpus, "gpus": gpus, "models": settings.ray_models_per_replica, "scaling": scaling}
 
     def _deploy(self, plan: dict[str, Any]) -> Any:
-        logging.getLogger("ray.serve").setLevel(logging.WARNING)
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)
         serve.start(proxy_location="Disabled", logging_config=_QUIET)
         # Deploying again would replace the replicas that other front ends are using.
         with contextlib.suppress(RayServeException, RayError, TimeoutError):
@@ -128,26 +129,22 @@ class RayPool(Pool):
             raise
 
     async def _keep_up(self) -> None:
-        """Follow the number of replicas, and tell them of programs that are gone."""
+        """Tell the replicas of programs that are gone, and count those that answer."""
         while True:
-            try:
-                if self._settings.workers is None:
-                    self.workers = FORWARDS_PER_REPLICA * max(1, await asyncio.to_thread(self.replicas))
-                for key in self._sent - {program.key for program in self._stored}:
-                    self._sent.discard(key)
-                    await self._handle.broadcast("drop", key).results_async(timeout_s=10, return_exceptions=True)
-            except (RayError, RayServeException, LookupError, TimeoutError) as error:
-                logger.warning("cannot reach the Ray replicas: %r", error)
             await asyncio.sleep(_UPKEEP_SECONDS)
-
-    def replicas(self) -> int:
-        """How many are running now."""
-        [deployment] = serve.status().applications[self._name].deployments.values()
-        return int(deployment.replica_states.get("RUNNING", 0))
+            gone = self._sent - {program.key for program in self._stored}
+            self._sent -= gone
+            try:
+                answers = await self._handle.broadcast("drop", gone).results_async(timeout_s=10, return_exceptions=True)
+            except (RayError, RayServeException, TimeoutError) as error:
+                logger.warning("cannot reach the Ray replicas: %r", error)
+                self._sent |= gone
+            else:
+                self.workers = self._settings.workers or FORWARDS_PER_REPLICA * max(1, answers.count(None))
 
     async def close(self) -> None:
         """The replicas of a shared cluster stay, for other front ends."""
-        self._resources.close()
+        await self._resources.aclose()
 
 
 def _on_replica(wanted: str) -> list[str]:

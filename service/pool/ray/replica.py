@@ -1,6 +1,7 @@
 """What runs on the cluster. It needs no disk: programs come through Ray's object store."""
 
 import asyncio
+import importlib
 import threading
 import time
 import weakref
@@ -27,8 +28,18 @@ class _Slot:
     opening: threading.Lock = field(default_factory=threading.Lock)
 
 
+def _stay_on_loopback() -> None:
+    """Serve gives each replica a gRPC port on every interface, even on a loopback node, and has no setting for it."""
+    address = ray.util.get_node_ip_address()
+    if address in ("127.0.0.1", "::1"):
+        internals = vars(importlib.import_module("ray.serve._private.replica"))
+        add_port = internals["add_port_to_grpc_server"]
+        internals["add_port_to_grpc_server"] = lambda server, _: add_port(server, "localhost:0")
+
+
 class Replica:
     def __init__(self, plan: Mapping[str, Any]) -> None:
+        _stay_on_loopback()
         self._plan = plan
         self._slots: weakref.WeakValueDictionary[str, _Slot] = weakref.WeakValueDictionary()
 
@@ -59,7 +70,7 @@ class Replica:
         started = time.perf_counter()
         return Forward(session.run(arrays), time.perf_counter() - started)
 
-    async def drop(self, key: str) -> None:
-        """If another front end still serves this program, its next forward opens it again."""
-        if slot := self._slots.get(key):
+    async def drop(self, keys: set[str]) -> None:
+        """If another front end still serves one of these programs, its next forward opens it again."""
+        for slot in filter(None, map(self._slots.get, keys)):
             slot.sessions.clear()

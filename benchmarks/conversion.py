@@ -1,0 +1,126 @@
+"""What converting costs: peak memory for large models, time against the number of layers, and the stall of others.
+
+Run from the checkout, on Linux: `python -m benchmarks.conversion [--megabytes 500]`.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+
+from tests.formats.mxnet.writer import Net
+from tests.formats.torch7 import writer as t7
+
+WIDTH = 2048
+KERNELS = {"linear": (), "convolutions": (1, 1)}
+
+
+def write_torch7(folder, weights):
+    layers = []
+    for w in weights:
+        layers += [(t7.linear if w.ndim == 2 else t7.convolution)(w, np.ones(len(w), np.float32)), t7.module("nn.Tanh")]
+    folder.mkdir()
+    t7.save(folder / "net.t7", t7.sequential(*layers))
+
+
+def write_mxnet(folder, weights):
+    net = Net()
+    x = net.input("data")
+    for w in weights:
+        bias = np.ones(len(w), np.float32)
+        if w.ndim == 2:
+            x = net.op("FullyConnected", x, w, bias, num_hidden=len(w))
+        else:
+            x = net.op("Convolution", x, w, bias, num_filter=len(w), kernel=(1, 1))
+        x = net.op("tanh", x)
+    net.save(folder, x)
+
+
+WRITERS = {"Torch7": write_torch7, "MXNet": write_mxnet}
+
+
+def resident(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
+
+
+def convert(folder, mode):
+    """In a fresh process: one conversion into an empty cache, with every import done first."""
+    import model_store
+    from model_store.background import open_model
+    from model_store.cache import Cache
+    from model_store.model import Model
+    from model_store.runtime import Session
+    from model_store.source import open_source
+
+    with tempfile.TemporaryDirectory() as scratch:
+        for example in ("digits-torch7", "digits-mxnet"):
+            model_store.load(example, device="cpu", cache_dir=scratch)
+        stall, done = 0.0, threading.Event()
+
+        def tick():
+            nonlocal stall
+            last = time.perf_counter()
+            while not done.wait(0.001):
+                stall, last = max(stall, time.perf_counter() - last), time.perf_counter()
+
+        if mode == "child":
+            threading.Thread(target=tick).start()
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+        idle, started = resident("VmRSS"), time.process_time()
+        opener = open_model if mode == "child" else Model
+        model = opener(open_source(folder), "cpu", Cache(scratch, portable=mode == "portable"))
+        result = {"seconds": time.process_time() - started, "peak": resident("VmHWM") - idle}
+        Session(model.program)
+        done.set()
+        print(json.dumps(result | {"stall": stall}))
+
+
+def measure(folder, mode):
+    command = [sys.executable, "-m", __spec__.name, "--convert", os.fspath(folder), mode]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=int, default=500)
+    parser.add_argument("--layers", type=int, default=200, help="layers with weights in the shallower model")
+    parser.add_argument("--convert", nargs=2, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.convert:
+        return convert(*args.convert)
+
+    rng = np.random.default_rng(0)
+
+    def weights(count, width, kernel):
+        return [rng.random((width, width, *kernel), np.float32) for _ in range(count)]
+
+    print("| Model | Size | Peak, converting | Peak, optimising too | Longest stall | Time for 10x the layers |")
+    print("| --- " * 6 + "|")
+    for (name, write), (kind, kernel) in itertools.product(WRITERS.items(), KERNELS.items()):
+        with tempfile.TemporaryDirectory() as scratch:
+            large, shallow, deep = (Path(scratch, part) for part in ("large", "shallow", "deep"))
+            write(large, weights(-(-args.megabytes * 10**6 // (4 * WIDTH**2)), WIDTH, kernel))
+            write(shallow, weights(args.layers, 16, kernel))
+            write(deep, weights(args.layers * 10, 16, kernel))
+            size = sum(path.stat().st_size for path in large.iterdir())
+            plain, optimised, child = (measure(large, mode) for mode in ("portable", "optimised", "child"))
+            short, long = (measure(folder, "optimised")["seconds"] for folder in (shallow, deep))
+        print(
+            f"| {name}, {kind} | {size / 1e6:.0f} MB | {plain['peak'] / size:.2f}x | {optimised['peak'] / size:.2f}x "
+            f"| {child['stall'] * 1e3:.0f} ms | {long / short:.1f}x ({short:.2f} to {long:.2f} CPU s) |",
+            flush=True,
+        )
+    return None
+
+
+if __name__ == "__main__":
+    main()
