@@ -21,19 +21,26 @@ def transpose(b: Builder, x: Value, order: Sequence[int]) -> Value:
         return b.transpose(x, order)
     if earlier := _undo(x):
         return transpose(b, earlier[0], [earlier[1][axis] for axis in order])
-    if x.const_value is not None and (weight := b.known(x)) is not None:
-        return b.constant(weight.transpose(order), b.dtype(x))
-    node = x.producer()
-    if node is not None and node.op_type == "DequantizeLinear" and b.is_constant(x):
-        # onnxruntime uses its integer kernels only for weights that are dequantised last.
-        stored, *parameters = node.inputs
-        assert stored is not None
-        axis = order.index(node.attributes.get_int("axis", 0))
-        return b.op("DequantizeLinear", transpose(b, stored, order), *parameters, axis=axis)
+    if (view := _view(b, x, order)) is not None:
+        return view
     for reader in x.consumers():
         if reader.graph is b.graph and _undo(reader.outputs[0]) == (x, order):
             return reader.outputs[0]
     return b.transpose(x, order)
+
+
+def _view(b: Builder, x: Value, order: Sequence[int]) -> Value | None:
+    """A weight with leading axes added until it has those of `order`, and then in that order."""
+    missing, node = len(order) - b.rank(x), x.producer()
+    if x.const_value is not None and (weight := b.known(x)) is not None:
+        return b.constant(weight[(None,) * missing].transpose(order), b.dtype(x))
+    if node is None or node.op_type != "DequantizeLinear":
+        return None
+    # onnxruntime uses its integer kernels only for weights that are dequantised last.
+    stored, *parameters = node.inputs
+    view = stored and _view(b, stored, order)
+    axis = order.index(node.attributes.get_int("axis", 0) + missing)
+    return view and b.op("DequantizeLinear", view, *parameters, axis=axis)
 
 
 def _undo(x: Value) -> tuple[Value, list[int]] | None:
@@ -76,7 +83,8 @@ class Layout:
         """An operand of lower rank is first given the leading axes that broadcasting would give it."""
         if not self.moves or not self.b.rank(x):
             return x
-        return transpose(self.b, self.b.unsqueeze(x, *range(len(self.order) - self.b.rank(x))), self.order)
+        missing = len(self.order) - self.b.rank(x)
+        return _view(self.b, x, self.order) or transpose(self.b, self.b.unsqueeze(x, *range(missing)), self.order)
 
     def leave(self, y: Value) -> Value:
         return channels_last(self.b, y) if self.moves else y

@@ -68,6 +68,9 @@ def quantise(b: Builder, x: Value, quantisation: Quantisation) -> Value:
         return b.op("QuantizeLinear", x, scale, zero_point, axis=quantisation.axis)
 
     def stored(real: Value) -> Value:
+        if quantisation.dtype.itemsize > 2:  # too wide for QuantizeLinear
+            steps = b.op("Round", b.op("Div", real, scale))
+            return b.cast(b.op("Add", steps, zero_point.astype(np.float32)), quantisation.dtype)
         if quantisation.dtype != np.int8:
             return b.op("QuantizeLinear", real, scale, zero_point)
         unsigned = b.op("QuantizeLinear", real, scale, zero_point.view(np.uint8) ^ _SIGN)

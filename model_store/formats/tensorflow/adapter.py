@@ -21,10 +21,10 @@ from model_store.tensors import TensorSpec, datatype_of
 
 __all__ = ["open_model", "ops"]
 
-HOW_TO_FREEZE = (
+_HOW_TO_FREEZE = (
     "freeze it with TensorFlow, and bring the .pb that this writes: `python -m tensorflow.python.tools.freeze_graph "
     "--output_node_names=OUTPUT --output_graph=frozen.pb` with `--input_saved_model_dir=FOLDER`, or with "
-    "`--input_meta_graph=model.ckpt.meta --input_binary --input_checkpoint=model.ckpt`"
+    "`--input_meta_graph=model.ckpt.meta --input_binary=true --input_checkpoint=model.ckpt`"
 )
 
 _VARIABLES = {"Variable", "VariableV2", "VarHandleOp"}
@@ -44,7 +44,7 @@ def open_model(files: Mapping[str, memoryview], config: ModelConfig) -> Adapter:
         )
     if not graphs:
         raise UnsupportedError(
-            f"{', '.join(files)}: a SavedModel or a checkpoint is not a frozen graph; {HOW_TO_FREEZE}"
+            f"{', '.join(files)}: a SavedModel or a checkpoint is not a frozen graph; {_HOW_TO_FREEZE}"
         )
     return TensorFlowAdapter(read_graph_def(files[graphs[0]], graphs[0]), graphs[0], config)
 
@@ -71,7 +71,7 @@ class TensorFlowAdapter(Adapter):
     def _refusals(self) -> Iterator[str]:
         nodes = [node for node in self._selection.nodes if node.name not in self._selection.fed]
         if variables := [node.name for node in nodes if node.op in _VARIABLES]:
-            yield f"it is not frozen: the values of {len(variables)} variables, such as {variables[0]!r}, are in a checkpoint; {HOW_TO_FREEZE}"
+            yield f"it is not frozen: its variables, such as {variables[0]!r}, are in a checkpoint; {_HOW_TO_FREEZE}"
         covered = {"Const", *CONTROL_FLOW, *_VARIABLES, *(_READS_VARIABLES if variables else ())}
         layers = [(node.name, node.op) for node in nodes if node.op not in covered]
         if unknown := LOWERINGS["tensorflow"].describe_unknown(layers):

@@ -18,12 +18,38 @@ MAX_FILLED_ELEMENTS = 1 << 28
 
 # Field numbers of graph.proto and the messages under it. No name has two numbers among those that we read.
 _NUMBERS = {
-    **{"node": 1, "version": 3, "versions": 4, "producer": 1},
-    **{"name": 1, "op": 2, "input": 3, "attr": 5, "key": 1, "value": 2},
-    **{"list": 1, "s": 2, "i": 3, "f": 4, "b": 5, "type": 6, "shape": 7, "tensor": 8},
-    **{"dim": 2, "size": 1, "unknown_rank": 3},
-    **{"dtype": 1, "tensor_shape": 2, "tensor_content": 4, "float_val": 5, "double_val": 6, "int_val": 7},
-    **{"int64_val": 10, "bool_val": 11, "half_val": 13, "uint32_val": 16, "uint64_val": 17},
+    "node": 1,
+    "version": 3,
+    "versions": 4,
+    "producer": 1,
+    "name": 1,
+    "op": 2,
+    "input": 3,
+    "attr": 5,
+    "key": 1,
+    "value": 2,
+    "list": 1,
+    "s": 2,
+    "i": 3,
+    "f": 4,
+    "b": 5,
+    "type": 6,
+    "shape": 7,
+    "tensor": 8,
+    "dim": 2,
+    "size": 1,
+    "unknown_rank": 3,
+    "dtype": 1,
+    "tensor_shape": 2,
+    "tensor_content": 4,
+    "float_val": 5,
+    "double_val": 6,
+    "int_val": 7,
+    "int64_val": 10,
+    "bool_val": 11,
+    "half_val": 13,
+    "uint32_val": 16,
+    "uint64_val": 17,
 }
 _TYPE_NAMES = [
     *("invalid", "float", "double", "int32", "uint8", "int16", "int8", "string", "complex64", "int64", "bool", "qint8"),
@@ -32,7 +58,9 @@ _TYPE_NAMES = [
 ]
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "half": "float16"}
 _VALUE_FIELDS = {
-    **{"float32": "float_val", "float64": "double_val", "float16": "half_val"},
+    "float32": "float_val",
+    "float64": "double_val",
+    "float16": "half_val",
     **{name: f"{name}_val" for name in ("bool", "int64", "uint32", "uint64")},
     **dict.fromkeys(("int8", "int16", "int32", "uint8", "uint16"), "int_val"),
 }
@@ -102,7 +130,7 @@ class _Fields:
         return int(self.source.integer(self.key(name)))
 
     def content(self, name: str) -> bytes | memoryview:
-        return b"".join(self.source.strings(name)) if self.is_text else self.source.view(self.key(name))  # type: ignore[no-any-return]
+        return b"".join(self.source.strings(name)) if self.is_text else self.source.view(self.key(name))
 
     def numbers(self, name: str) -> Array:
         if name in ("f", "float_val", "double_val"):

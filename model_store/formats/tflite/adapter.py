@@ -132,14 +132,15 @@ class TFLiteAdapter(Adapter):
                 results = self._lower_operator(b, operator, values, rows)
                 for index, result in zip(operator.outputs, results, strict=True):
                     values[index] = offer(b, self._tensors[index].name, result) if isinstance(result, Value) else result
-        return {self._tensors[index].name: self._stored(b, index, values, rows) for index in self._outputs}
+        return {self._tensors[index].name: self._stored(b, index, values) for index in self._outputs}
 
-    def _stored(self, b: Builder, index: int, values: dict[int, Any], rows: Size) -> Any:
+    def _stored(self, b: Builder, index: int, values: dict[int, Any]) -> Any:
         tensor = self._tensors[index]
         if index not in values and tensor.variable:
             # State is kept as real numbers. The file sizes it for the batch that it was converted with.
-            sizes = [rows_of(b) if tensor.signature[:1] == (-1,) or size == 1 else size for size in tensor.shape[:1]]
-            values[index] = b.state([*sizes, *tensor.shape[1:]])
+            converted_with = [self._tensors[first].shape[:1] for first in self._inputs[:1]]
+            follows_batch = tensor.shape[:1] == (1,) and converted_with == [(1,)]
+            values[index] = b.state([rows_of(b), *tensor.shape[1:]] if follows_batch else tensor.shape)
         elif index not in values:
             values[index] = b.constant(tensor.data)  # type: ignore[arg-type]
         return values[index]
@@ -154,12 +155,15 @@ class TFLiteAdapter(Adapter):
         source = inputs[0] if inputs else None
         keeps_integers = lowering is ops.cast or (lowering in COPYING and source and source.type == outputs[0].type)
 
+        reads_floats = (outputs[0] if operator.type == "EMBEDDING_LOOKUP" else source or outputs[0]).type == "float32"
+
         def operand(index: int, tensor: Tensor | None) -> Any:
-            x = tensor and self._stored(b, index, values, rows)
-            if tensor is None or keeps_integers or tensor.variable or not (quantisation := quantisation_of(tensor)):
+            if tensor is None:
+                return None
+            x = self._stored(b, index, values)
+            if keeps_integers or tensor.variable or not (quantisation := quantisation_of(tensor)):
                 return x
-            is_hybrid = source is not None and source.type == "float32" and tensor.data is not None
-            if is_hybrid and tensor.type == "uint8" and not tensor.zero_point.any():
+            if reads_floats and tensor.type == "uint8" and tensor.data is not None and not tensor.zero_point.any():
                 # The first dynamic-range files hold signed weights under the unsigned type.
                 x, quantisation = b.cast(x, np.int8), replace(quantisation, dtype=np.dtype(np.int8))
             return dequantise(b, x, quantisation, requantised=quantisation_of(outputs[0]) is not None)

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from model_store.errors import ShapeError, UnsupportedError
+from model_store.errors import LimitError, ShapeError, UnsupportedError
 from model_store.graph.builder import Builder, Size, Value
 from model_store.graph.layout import channels_first, channels_last
 from model_store.graph.sizes import Free, product, same
 from model_store.graph.tf_rules.layer import Layer, fixed_integers, rule
 from model_store.graph.windows import reach, same_padding
+
+MAX_POOLED_PIXELS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,8 @@ def deconvolve(b: Builder, x: Value, weight: Value, bias: Value | None, window: 
 def pool(b: Builder, op_type: str, x: Value, kernel: Sequence[int], window: Window) -> Value:
     """Padding never counts toward an average."""
     b.rank(x, allowed=(len(kernel) + 2,))
+    if product(kernel) > MAX_POOLED_PIXELS:
+        raise LimitError(f"its window is {list(kernel)}; the limit is {MAX_POOLED_PIXELS} pixels")
     y, pads = channels_first(b, x), window.pads(b.dims(x)[1:-1], kernel)
     y = b.op(op_type, b.cast(y, np.float32), kernel_shape=kernel, strides=window.strides, **pads)
     return channels_last(b, b.cast(y, b.dtype(x)))

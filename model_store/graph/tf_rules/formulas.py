@@ -35,7 +35,7 @@ for _name, _tensorflow, _tflite in (
     ("Add", "Add AddV2", "ADD"),
     ("Sub", "Sub", "SUB"),
     ("Mul", "Mul", "MUL"),
-    ("Div", "Div RealDiv TruncateDiv", "DIV"),
+    ("Div", "Div RealDiv", "DIV"),
     ("Pow", "Pow", "POW"),
     ("Max", "Maximum", "MAXIMUM"),
     ("Min", "Minimum", "MINIMUM"),
@@ -105,6 +105,12 @@ def floor_div(b: Builder, x: Value, y: Value) -> Value:
     if b.dtype(x).kind == "f":
         return b.op("Floor", b.op("Div", x, y))
     return b.op("Div", b.op("Sub", x, b.op("Mod", x, y)), y)
+
+
+@formula("TruncateDiv")
+def truncate_div(b: Builder, x: Value, y: Value) -> Value:
+    ratio = b.op("Div", x, y)
+    return b.op("Mul", b.op("Sign", ratio), b.op("Floor", b.op("Abs", ratio))) if b.dtype(x).kind == "f" else ratio
 
 
 @formula("Atan2", "ATAN2")

@@ -66,7 +66,7 @@ def strided_slice(b: Builder, layer: Layer, x: Value, begin: Value, end: Value, 
                 dropped.append(axis)
             else:
                 if layer.flag("offset"):
-                    stop = start + stop  # type: ignore[operator]
+                    stop = start + stop
                 if not axis and step == 1 and start == 0 and isinstance(stop, int):
                     stop = layer.batch(b, x, stop)
                 first, last = None if index in open_start else start, None if index in open_end else stop
