@@ -31,7 +31,7 @@ class Predictor:
         output_keys: Sequence[str] | None = None,
         type_dict: Mapping[str, DTypeLike] | None = None,
     ) -> None:
-        """`output_keys` names inner layers to take the outputs from. `type_dict` has the inputs that are not float32."""
+        """`output_keys` are inner layers to take outputs from. `type_dict` has the inputs that are not float32."""
         if dev_type not in _DEVICE_TYPES:
             raise DeviceError(f"dev_type is {dev_type!r}, expected 'cpu' (1) or 'gpu' (2)")
         self._files = {

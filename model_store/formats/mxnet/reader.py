@@ -100,7 +100,7 @@ class _Reader:
         dense[rows] = values
 
     def fill_cells(self, dense: Array, values: Array, starts: Array, columns: Array) -> None:
-        counts = np.diff(starts.astype(np.int64))
+        counts: Array = np.diff(starts.astype(np.int64))
         if not (
             dense.ndim == 2
             and len(counts) == len(dense)

@@ -89,7 +89,7 @@ def _node(fields: Any, positions: list[int], where: str, version: int, depth: in
         case _:
             raise FormatError(f'{where}: expected an object with "op", "name" and "inputs"')
     # Beside "param", "attr" holds only hints for training.
-    attrs = next((fields[key] for key in ("attrs", "param", "attr") if key in fields), {})
+    attrs: object = next((fields[key] for key in ("attrs", "param", "attr") if key in fields), {})
     subgraphs = fields.get("subgraphs", [])
     if not isinstance(attrs, dict) or not isinstance(subgraphs, list):
         raise FormatError(f"{where} ({name!r}): its attributes must be an object, and its subgraphs a list")

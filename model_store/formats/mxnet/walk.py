@@ -1,19 +1,23 @@
 """Lower a symbol's nodes in order, and follow what MXNet knows of a tensor that ONNX does not."""
 
 import inspect
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from model_store.errors import FormatError
+from model_store.errors import FormatError, LimitError
 from model_store.formats.mxnet.layer import Layer
 from model_store.formats.mxnet.symbol import Entry, Node, Symbol
 from model_store.graph.builder import Builder, Value
 from model_store.lowerings import LOWERINGS, Lowering
 
 _LOWERINGS = LOWERINGS["mxnet"]
+
+MAX_MADE_ELEMENTS = 1 << 28
+"""In a constant that an operator makes, which onnxruntime would compute as the model loads."""
 
 STRETCHES = "mxnet.stretches"
 """In a value's `meta`: its axes of size 1 stand for sizes that MXNet infers backwards, from whatever it meets."""
@@ -82,11 +86,17 @@ def lower_node(b: Builder, symbol: Symbol, results: Results, index: int) -> Sequ
     stretches = any(STRETCHES in x.meta for x in inputs)
     precision = next((x.meta[PRECISION] for x in inputs if PRECISION in x.meta), None)
     for value in values:
+        if b.is_constant(value) and _count(b, value) > max(MAX_MADE_ELEMENTS, sum(_count(b, x) for x in inputs)):
+            raise LimitError(f"it makes a constant of {_count(b, value)} values; the limit is {MAX_MADE_ELEMENTS}")
         if stretches and b.is_constant(value):
             value.meta[STRETCHES] = True
         if precision is not None:
             value.meta.setdefault(PRECISION, precision)
     return values
+
+
+def _count(b: Builder, x: Value) -> int:
+    return math.prod(size for size in b.dims(x) if isinstance(size, int))
 
 
 @cache

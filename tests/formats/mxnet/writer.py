@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+V2, V3 = 0xF993FAC9, 0xF993FACA
 TYPE_CODES = ["float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool"]
 
 
@@ -20,7 +21,7 @@ def params_parts(arrays):
     yield struct.pack("<QQQ", 0x112, 0, len(arrays))
     for array in arrays.values() if names else arrays:
         code = TYPE_CODES.index(array.dtype.name)
-        yield struct.pack(f"<Iii{array.ndim}qiii", 0xF993FAC9, 0, array.ndim, *array.shape, 1, 0, code)
+        yield struct.pack(f"<Iii{array.ndim}qiii", V2 if array.ndim else V3, 0, array.ndim, *array.shape, 1, 0, code)
         yield np.ascontiguousarray(array).data
     yield struct.pack("<Q", len(names))
     for name in names:

@@ -22,6 +22,7 @@ from model_store.formats.mxnet.ops import (  # noqa: F401
     sequence,
     shape,
     slicing,
+    solving,
     special,
     unary,
 )

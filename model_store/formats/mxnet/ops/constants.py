@@ -63,6 +63,7 @@ def arange_like(b: Builder, layer: Layer, x: Value) -> Value:
 
 @lowers("_linspace", "_npi_linspace")
 def linspace(b: Builder, layer: Layer) -> Value:
+    layer.ignore("step", "repeat", "infer_range")  # which MXNet lists for it by mistake
     start, count = layer.number("start"), layer.integer("num")
     gaps = count - layer.flag("endpoint", default=True)
     step = (layer.number("stop") - start) / max(gaps, 1)

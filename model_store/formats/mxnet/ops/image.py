@@ -4,7 +4,7 @@ import numpy as np
 
 from model_store.errors import UnsupportedError
 from model_store.formats.mxnet.layer import Layer
-from model_store.formats.mxnet.ops.common import lowers, real
+from model_store.formats.mxnet.ops.common import lowers, positions, real, whole
 from model_store.formats.mxnet.ops.resample import resize
 from model_store.formats.mxnet.ops.slicing import flipped
 from model_store.graph.builder import Builder, Value
@@ -51,7 +51,7 @@ def image_resize(b: Builder, layer: Layer, x: Value) -> Value:
     if nearest:
         for axis, count in ((rank - 3, height), (rank - 2, width)):
             # OpenCV's own arithmetic decides the cell where a position is a whole number.
-            cells = np.minimum(np.arange(count) * (1 / (count / b.size(x, axis))), b.size(x, axis) - 1)
-            x = b.op("Gather", x, cells.astype(np.int64), axis=axis)
+            cells = whole(b, b.op("Mul", positions(b, count, np.float64), 1 / (count / b.size(x, axis))))
+            x = b.op("Gather", x, b.op("Min", cells, b.size(x, axis) - 1), axis=axis)
         return x
     return b.move_axis(resize(b, b.move_axis(x, -1, -3), [height, width], mode="linear"), -3, -1)

@@ -30,7 +30,7 @@ def _typed(b: Builder, layer: Layer, x: Value) -> Value:
     return as_type(b, x, layer.dtype()) if layer.has("dtype") else x
 
 
-@lowers(*_names(*_REDUCTIONS))
+@lowers(*_names("sum", "prod", "max", "min"), "_npi_mean")
 def reduction(b: Builder, layer: Layer, x: Value) -> Value:
     name = layer.type.rpartition("_")[2]
     layer.text("initial", "None", allowed=("None",))
@@ -55,6 +55,7 @@ def spread(b: Builder, layer: Layer, x: Value) -> Value:
 
 @lowers("_npi_concatenate")
 def concatenate(b: Builder, layer: Layer, first: Value, *rest: Value) -> Value:
+    layer.ignore("dim")
     key = "axis" if "axis" in layer.attrs else "dim"
     if key in layer.attrs and not layer.has(key):
         return join(b, [b.reshape(x, [-1]) for x in (first, *rest)], 0)
@@ -185,3 +186,25 @@ def einsum(b: Builder, layer: Layer, *inputs: Value) -> Value:
     if not re.fullmatch(rf"{term}(,{term})*(->{term})?", equation):
         raise FormatError(f"subscripts is {equation[:40]!r}, which is not Einstein's notation")
     return b.op("Einsum", *inputs, equation=equation)
+
+
+@lowers("_npi_diff")
+def diff(b: Builder, layer: Layer, x: Value) -> Value:
+    axis = layer.integer("axis", -1)
+    for _ in range(layer.integer("n", 1)):
+        x = b.op("Sub", *(b.narrow(x, axis, start, b.dim(x, axis) - 1) for start in (1, 0)))
+    return x
+
+
+@lowers("_npi_rot90")
+def rot90(b: Builder, layer: Layer, x: Value) -> Value:
+    first, second = (b.axis(x, axis) for axis in layer.integers("axes", (0, 1)))
+    order = [{first: second, second: first}.get(axis, axis) for axis in range(b.rank(x))]
+    for _ in range(layer.integer("k", 1) % 4):
+        x = b.transpose(flipped(b, x, [second]), order)
+    return x
+
+
+@lowers("_npi_nonzero", "_npx_nonzero")
+def where_nonzero(b: Builder, layer: Layer, x: Value) -> Value:
+    return b.op("Transpose", b.op("NonZero", nonzero(b, x)))

@@ -39,6 +39,7 @@ def _windowed(b: Builder, layer: Layer, kind: str, x: Value) -> Value:
     b.rank(x, allowed=(count + 2,))
     kernel, stride = layer.per_axis("kernel", count, 1), layer.per_axis("stride", count, 1)
     convention = layer.text("pooling_convention", "valid", allowed=("valid", "full", "same"))
+    pad: tuple[int, ...]
     if convention == "same":
         if count != 1 or any(layer.integers("pad", ())):
             raise UnsupportedError("MXNet has pooling_convention 'same' only for one axis with no pad")

@@ -20,7 +20,6 @@ def _expect_regions(b: Builder, x: Value, rois: Value, columns: int = 5) -> None
     b.rank(x, allowed=(4,))
     b.rank(rois, allowed=(2,))
     b.expect_size(rois, 1, columns, "numbers for a region")
-    b.opsets[""] = 21  # onnxruntime has no kernels for version 22 of its region operators.
 
 
 def _image_index(b: Builder, x: Value, rois: Value, lowest: int = 0) -> Value:
@@ -54,6 +53,7 @@ def roi_align(b: Builder, layer: Layer, x: Value, rois: Value) -> Value:
     samples = max(layer.integer("sample_ratio", -1), 0)
     if not samples:
         rois = _bounded(b, rois, b.op("Mul", b.op("Sub", b.narrow(rois, 1, 3, 2), b.narrow(rois, 1, 1, 2)), scale))
+    b.opsets[""] = 21  # onnxruntime has no kernel for RoiAlign 22, which only adds bfloat16.
     image = _image_index(b, x, rois, lowest=-(1 << 31))
     y = b.op(
         "RoiAlign",
