@@ -70,14 +70,14 @@ def read_t7(source: str | os.PathLike[str] | bytes | bytearray | memoryview, nam
         raise FormatError(
             f"{name} is not a Torch7 file: " + (f"it starts with {bytes(data[:16])!r}" if data else "it is empty")
         )
-    # Nothing says how wide a long is. If neither width fits, the one that read more has the true complaint.
+    # Nothing says how wide a long is. If neither width fits, believe the one that read more tensors.
     failures = []
     for long_bytes in (8, 4):
         reader = _Reader(BinaryStream(data, name, long_bytes))
         try:
             return reader.read()
         except (FormatError, LimitError) as error:
-            failures.append(((reader.tensors_read, reader.stream.position), error))
+            failures.append(((reader.tensors_read, reader.stream.ran_out), error))
     raise max(failures, key=lambda failure: failure[0])[1]
 
 

@@ -19,6 +19,7 @@ class Stream(ABC):
         self.data = data
         self.name = name
         self.position = 0
+        self.ran_out = False
 
     @property
     def remaining(self) -> int:
@@ -34,6 +35,7 @@ class Stream(ABC):
         if size < 0:
             raise self.error(f"{what} cannot have a negative length; the file is damaged")
         if size > self.remaining:
+            self.ran_out = True
             raise self.error(f"{what} needs {size} bytes, {self.remaining} remain; the file looks truncated")
         self.position += size
         return self.data[self.position - size : self.position]

@@ -134,6 +134,7 @@ def test_view_keeps_a_batch_of_one_unless_it_is_fixed(declared, expected):
 def test_a_larger_picture_makes_more_rows_as_in_torch7(rng):
     weight = rng.standard_normal((5, 8), np.float32)
     model = load(sequential(convolution(np.eye(2, dtype=np.float32).reshape(2, 2, 1, 1)), view(8), linear(weight)))
+    assert (model.outputs[0].shape, model.batchable) == ((-1, 5), True)
     for shape in [(3, 2, 2, 2), (3, 2, 4, 2), (1, 2, 1, 4)]:
         x = rng.standard_normal(shape, np.float32)
         np.testing.assert_allclose(model.predict(x)["output"], x.reshape(-1, 8) @ weight.T, atol=1e-5)

@@ -12,7 +12,7 @@ from model_store.formats.torch7.memory import Data, Tensor, elements, select, te
 from model_store.formats.torch7.ops.rules import axis_at, check_positive, dimension, indices, reverse
 from model_store.formats.torch7.run import Run, lowers, steers
 from model_store.graph.builder import Builder, Size, Value
-from model_store.graph.sizes import Free, product, quotient
+from model_store.graph.sizes import Free, product
 
 
 @steers("nn.Contiguous")
@@ -25,6 +25,14 @@ def _is_free_batch(b: Builder, size: Size) -> bool:
     return any(spec.is_free(0) for spec in b.specs.values()) and (isinstance(size, Free) or size == 1)
 
 
+def _sample_size(b: Builder, sizes: Sequence[Size], leading: int, usual: int) -> int:
+    """The elements in one row of a batch. Free axes are taken to fill the layer's size, as they nearly always do."""
+    each, fixed = product(sizes[leading:]), math.prod(size for size in sizes[leading:] if isinstance(size, int))
+    # With a fixed last axis, it more likely folds time into the batch.
+    is_plausible = isinstance(sizes[0], Free) and isinstance(sizes[-1], Free) and usual % fixed == 0
+    return int(b.assume(each, usual) if is_plausible or isinstance(each, int) else each)
+
+
 @steers("nn.View")
 def view(run: Run, layer: Layer, data: Data) -> Data:
     b, x, target = run.b, tensor_of(data), layer.sizes("size")
@@ -34,11 +42,10 @@ def view(run: Run, layer: Layer, data: Data) -> Data:
         raise ShapeError(f"got rank {len(sizes)}, expected rank {len(sizes) - leading} or more")
     if -1 in target:
         return x.reshaped(b, [product(sizes[:leading]), *target] if leading else target)
-    # How many rows come out is only known from the sizes, and the batch stays provable only if they are numbers.
-    each = int(product(sizes[leading or 1 :]))
+    each = _sample_size(b, sizes, leading or 1, stated)
     if leading and each % stated:
         raise ShapeError(f"got {each} elements in a sample, expected a multiple of {stated}")
-    rows = quotient(product(sizes), stated) if each % stated == 0 else int(product(sizes)) // stated
+    rows = product(sizes[: leading or 1]) * (each // stated) if each % stated == 0 else int(product(sizes)) // stated
     # Torch7 drops a batch of one here, which would make the rank depend on the request.
     keeps_batch = leading or ("numInputDims" not in layer and each % stated == 0 and _is_free_batch(b, sizes[0]))
     return x.reshaped(b, [rows, *target] if keeps_batch or rows > 1 else target)
@@ -47,13 +54,12 @@ def view(run: Run, layer: Layer, data: Data) -> Data:
 @steers("nn.Reshape")
 def reshape(run: Run, layer: Layer, data: Data) -> Data:
     b, x, target = run.b, tensor_of(data), layer.sizes("size")
-    rows, *rest = b.dims(x.value)
-    count = math.prod(target)
+    sizes, count = b.dims(x.value), math.prod(target)
     if "batchMode" in layer.fields:
         batched = layer.flag("batchMode")
     else:
-        batched = product(rest) == count or rows * product(rest) != count or rows == 1
-    return x.made_contiguous().reshaped(b, [rows, *target] if batched else target)
+        batched = count < 0 or _sample_size(b, sizes, 1, count) == count or product(sizes) != count or sizes[0] == 1
+    return x.made_contiguous().reshaped(b, [sizes[0], *target] if batched else target)
 
 
 @steers("nn.Collapse")
