@@ -76,7 +76,7 @@ FORMATS = {
             + rb"\x0a"
             + _VARINT
             + rb"[ -~]+\x12[\x01-\x7f][A-Z_]|(?:\xef\xbb\xbf)?\s*node\s*\{",
-            weights=rb"\x08\x01\x12" + _VARINT + rb"\x0a|model_checkpoint_path:",
+            weights=rb"(?:\x08\x01|\x0a[\x80-\xff]{1,4}[\x00-\x7f])\x12" + _VARINT + rb"\x0a|model_checkpoint_path:",
         ),
         Format(
             "onnx",
