@@ -289,7 +289,8 @@ CASES = [
         *((2, 16, 7, 8), regions(5), (5, 4, 2, 2)),
     ),
     (
-        "contrib.DeformablePSROIPooling(x, y, spatial_scale=0.5, output_dim=2, group_size=1, pooled_size=2, no_trans=1)",
+        "contrib.DeformablePSROIPooling(x, y, spatial_scale=0.5, output_dim=2, group_size=1, pooled_size=2,"
+        " no_trans=1)",
         *(ODD, regions(5)),
     ),
     *[
@@ -318,7 +319,7 @@ NUMPY_CASES = [
     ("[np.reshape(x, (-1, 6)), npx.reshape(x, (-5, -6, 2, -1)), npx.reshape(x, (-2, -1, -2), reverse=True)]", BOX),
     ("[np.transpose(x), np.moveaxis(x, (0, 1), (-1, 0)), np.squeeze(x[:1]), np.broadcast_to(x, (2, 2, 3, 4))]", BOX),
     ("[np.concatenate([x, y], axis=-1), np.stack([x, y], axis=1)]", BOX, BOX),
-    ("[np.dstack([x, x]), np.diff(x, 2), np.rot90(x, 3, (2, 0))]", BOX),
+    ("[np.diff(x, 2), np.rot90(x, 3, (2, 0))]", BOX),
     ("[np.hstack([x, y])]", TABLE, (3, 2)),
     ("[*np.split(x, 2, axis=2), *np.split(x, [1], axis=1), np.flip(x, 1), np.flip(x), np.tile(x, 2)]", BOX),
     ("[np.roll(x, (1, -2), axis=(1, 2)), np.roll(x, 5), np.tril(x, -1), np.trace(x), np.diagonal(x, 1, 1, 2)]", BOX),

@@ -198,6 +198,7 @@ def test_operators_that_mxnet_cannot_record_on_its_plain_executor(rng):
     normalised = single("_contrib_BatchNormWithReLU", X, ONES, ONES, ONES * 4, ONES * 4, eps=0)
     np.testing.assert_allclose(normalised, np.maximum((X - 4) / 2 + 1, 0))
     np.testing.assert_array_equal(single("_npi_vstack", X, ONES), np.vstack([X, ONES]))
+    np.testing.assert_array_equal(single("_npi_dstack", X, -X), np.dstack([X, -X]))
     np.testing.assert_array_equal(single("_npi_column_stack", X, ONES[:2]), np.column_stack([X, ONES[:2]]))
     np.testing.assert_array_equal(single("_npx_nonzero", X % 2), np.argwhere(X % 2))
 

@@ -82,11 +82,13 @@ def cholesky(b: Builder, layer: Layer, x: Value) -> Value:
 
 
 def _triangle_cells(b: Builder, layer: Layer, side: int) -> Value:
-    """The flat positions of a triangle, row by row. An offset picks the side by its sign."""
+    """The flat positions of a lower triangle by rows, or an upper one by columns. An offset's sign picks which."""
     offset, lower = layer.integer("offset", 0), layer.flag("lower", default=True)
-    inside = b.op("Trilu", b.full([side, side], 1), np.int64(offset), upper=offset > 0 or not (offset or lower))
-    count = math.comb(side - abs(offset) + 1, 2)
-    return b.ops("TopK", b.reshape(inside, [-1]), [count], outputs=2)[1]
+    inside = b.op("Trilu", b.full([side, side], 1), np.int64(-abs(offset)), upper=0)
+    cells = b.ops("TopK", b.reshape(inside, [-1]), [math.comb(side - abs(offset) + 1, 2)], outputs=2)[1]
+    if offset < 0 or (lower and not offset):
+        return cells
+    return b.op("Add", b.op("Mul", b.op("Mod", cells, side), side), b.op("Div", cells, side))
 
 
 @lowers("_linalg_extracttrian", "linalg_extracttrian")
