@@ -11,7 +11,7 @@ WORKDIR /src
 COPY pyproject.toml constraints.txt README.md ./
 COPY model_store model_store
 COPY service service
-RUN python3 -m venv /opt/emeritus && pip install ".[${EXTRAS}]"
+RUN python3 -m venv /opt/emeritus && pip install ".${EXTRAS:+[$EXTRAS]}"
 
 FROM build AS build-cuda
 RUN pip install ".[cuda]"

@@ -34,11 +34,11 @@ class Pictures:
     """Settings are checked, and means read, when the model loads. Pillow is imported for the first picture."""
 
     def __init__(self, source: Source, inputs: Sequence[TensorSpec], usual_shapes: Mapping[str, Shape]) -> None:
-        self._inputs = {
-            spec.name: _picture_input(source, spec, usual_shapes.get(spec.name), config)
-            for position, spec in enumerate(inputs)
-            if (config := _image_config(source, spec.name, position))
-        }
+        self._inputs = {}
+        for position, spec in enumerate(inputs):
+            usual = usual_shapes.get(spec.name) or spec.shape or (FREE,) * 4
+            if config := _image_config(source, spec.name, position, len(usual)):
+                self._inputs[spec.name] = _picture_input(source, spec, usual, config)
         self._names = [spec.name for spec in inputs]
         output = source.config.output_image
         self._output = (output, read_normalisation(source, output, "[output_image]")) if output else None
@@ -104,7 +104,7 @@ def _looks_channels_last(shape: Shape) -> bool:
     return shape[-1] in (1, 3) and shape[-3] not in (1, 3)
 
 
-def _image_config(source: Source, name: str, position: int) -> ImageConfig | None:
+def _image_config(source: Source, name: str, position: int, rank: int) -> ImageConfig | None:
     """The owner's own settings, over those that a handler or a thnets folder implies for the first input."""
     own = source.config.input_named(name, position).image
     implied = _HANDLERS.get(source.config.handler or "")
@@ -114,14 +114,13 @@ def _image_config(source: Source, name: str, position: int) -> ImageConfig | Non
         and not (own and "mean" in own.model_fields_set)
     ):
         implied = _THNETS
-    if implied is None or position:
+    if implied is None or position or rank not in (3, 4):
         return own
     return implied.model_copy(update=own.model_dump(exclude_unset=True)) if own else implied
 
 
-def _picture_input(source: Source, spec: TensorSpec, usual: Shape | None, config: ImageConfig) -> _PictureInput:
+def _picture_input(source: Source, spec: TensorSpec, shape: Shape, config: ImageConfig) -> _PictureInput:
     where = f"[inputs.image] of {spec.name!r}"
-    shape = usual or spec.shape or (FREE,) * 4
     if len(shape) not in (3, 4):
         raise ConfigError(f"{where}: the input has shape {list(shape)}, expected channels, height and width")
     channels_last = spec.layout == "NHWC" or _looks_channels_last(shape)

@@ -136,6 +136,13 @@ def test_thnets_folder_needs_no_settings(tmp_path):
     np.testing.assert_allclose(got, planes((PIXELS / 255 - mean) / std), atol=1e-6)
 
 
+def test_statistics_beside_a_network_that_takes_no_pictures_are_left_alone(tmp_path):
+    t7.save(tmp_path / "model.net", t7.linear(np.eye(2, dtype=np.float32)))
+    t7.save(tmp_path / "stat.t7", {"mean": [1, 2], "std": [3, 4]})
+
+    assert model_store.load(tmp_path).predict([[5, 6]])["output"].tolist() == [[5, 6]]
+
+
 def test_output_becomes_a_clamped_picture():
     model = model_store.load(identity_files(), output_image={"channels": "bgr", "mean": [10, 20, 30]})
     values = planes(PIXELS[..., ::-1] * 2.0 - [10, 20, 30])
