@@ -1,0 +1,105 @@
+"""onnxruntime's static quantisation, applied to the layers that gain from it."""
+
+import logging
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import onnx
+
+from model_store.errors import LimitError, UnsupportedError
+from model_store.runtime.engine import FAILURES, new_options, open_session, ort
+from model_store.tensors import Array
+
+_WEIGHTED = frozenset({"Conv", "Gemm", "MatMul"})
+# These cost nothing after a quantised layer, whose output range they narrow.
+_CLAMPS = frozenset({"Relu", "Clip"})
+# These have 8-bit kernels, which save a trip through FP32 between two weighted layers.
+_CARRIERS = frozenset(
+    {"Add", "AveragePool", "Concat", "Flatten", "GlobalAveragePool", "LeakyRelu", "MaxPool", "Reshape", "Transpose"}
+)
+
+
+def quantise(source: Path, target: Path, samples: Iterable[Mapping[str, Array]]) -> Counter[str]:
+    """Write `source` with 8-bit weights and activations. Returns how many weighted layers of each type have them."""
+    # Only now: the engine must be the first to import onnxruntime.
+    from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
+
+    if any(path.name == f"{source.name}.data" for path in source.parent.iterdir()):
+        raise LimitError("the model has more than 2 GB of weights, which is the limit for quantising")
+    model = _folded(source)
+    chosen = _choose(model.graph)
+    weighted = Counter(node.op_type for node in chosen if node.op_type in _WEIGHTED)
+    if not weighted:
+        raise UnsupportedError("the model has no convolution or dense layer with FP32 weights, so nothing to quantise")
+    feed = iter(samples)
+    try:
+        with _no_advice():
+            quantize_static(
+                model,
+                target,
+                SimpleNamespace(get_next=lambda: next(feed, None)),
+                quant_format=QuantFormat.QDQ,
+                per_channel=True,
+                activation_type=QuantType.QUInt8,
+                weight_type=QuantType.QInt8,
+                op_types_to_quantize=sorted({node.op_type for node in chosen}),
+                nodes_to_quantize=[node.name for node in chosen],
+                # Scores rounded to 256 levels would tie, and these two can give FP32 at no cost.
+                extra_options={"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]},
+            )
+    except (*FAILURES, AssertionError, ValueError) as error:
+        raise UnsupportedError(f"onnxruntime cannot quantise the model: {error}") from None
+    return weighted
+
+
+def _folded(source: Path) -> onnx.ModelProto:
+    """With batch norms and constants folded into the weights, in standard operators only."""
+    with tempfile.TemporaryDirectory(dir=source.parent) as scratch:
+        options = new_options(None, 1, {})
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = folded = os.fspath(Path(scratch, source.name))
+        open_session(source.read_bytes(), options)
+        model = onnx.load(folded)
+    for position, node in enumerate(model.graph.node):
+        node.name = node.name or f"{node.op_type} at {position}"
+    return model
+
+
+def _choose(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """Weighted layers and what lies between them. Indices, boxes and shapes are often floats too, and must not be."""
+    floats = {tensor.name for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.FLOAT}
+    reached, quantised = [], set[str]()
+    for node in graph.node:
+        if node.op_type in _WEIGHTED:
+            wanted = node.input[1] in floats
+        else:
+            operands = node.input if node.op_type in ("Add", "Concat") else node.input[:1]
+            wanted = node.op_type in _CLAMPS | _CARRIERS and quantised.issuperset(operands)
+        if wanted:
+            reached.append(node)
+            quantised.add(node.output[0])
+
+    chosen, needed = [], set[str]()
+    convolved = {node.output[0] for node in reached if node.op_type == "Conv"}
+    for node in reversed(reached):
+        clamps_a_convolution = node.op_type in _CLAMPS and node.input[0] in convolved
+        if node.op_type in _WEIGHTED or clamps_a_convolution or node.output[0] in needed:
+            chosen.append(node)
+            needed.update(node.input)
+    return chosen
+
+
+@contextmanager
+def _no_advice() -> Iterator[None]:
+    """The quantiser tells the root logger to fold the graph first, whether or not that was done."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)

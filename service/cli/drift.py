@@ -1,0 +1,78 @@
+"""How far one model's answers are from another's."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from model_store.model import Model
+from model_store.tensors import Array
+
+
+@dataclass
+class OutputDrift:
+    """Errors are shares of the original's largest value, and infinite if the shapes or the places of NaN differ."""
+
+    _largest_value: float = 0
+    _largest_error: float = 0
+    _total_error: float = 0
+    _values: int = 0
+
+    @property
+    def max_error(self) -> float:
+        return self._largest_error / (self._largest_value or 1)
+
+    @property
+    def mean_error(self) -> float:
+        return self._total_error / (self._values or 1) / (self._largest_value or 1)
+
+    def add(self, got: Array, want: Array) -> None:
+        got, want = got.astype(np.float64), want.astype(np.float64)
+        finite = np.isfinite(want)
+        errors = np.array([math.inf])
+        if got.shape == want.shape and np.array_equal(got[~finite], want[~finite], equal_nan=True):
+            errors = np.nan_to_num(np.abs(got[finite] - want[finite]), nan=math.inf, posinf=math.inf)
+        self._largest_value = max(self._largest_value, float(np.abs(want[finite]).max(initial=0)))
+        self._largest_error = max(self._largest_error, float(errors.max(initial=0)))
+        self._total_error += float(errors.sum())
+        self._values += errors.size
+
+
+@dataclass
+class Drift:
+    outputs: dict[str, OutputDrift] = field(default_factory=dict)
+    samples: int = 0
+    ranked: int = 0
+    """Rows of class scores."""
+    agreed: int = 0
+
+    @property
+    def agreement(self) -> float | None:
+        """The share of rows whose best class is the same. None if no output holds class scores."""
+        return self.agreed / self.ranked if self.ranked else None
+
+
+def measure_drift(original: Model, changed: Model, samples: Iterable[Mapping[str, Array]]) -> Drift:
+    drift = Drift()
+    for sample in samples:
+        want, got = original.predict(sample), changed.predict(sample)
+        drift.samples += len(next(iter(sample.values()))) if original.batchable else 1
+        for name, array in want.items():
+            if array.dtype.kind in "biuf":
+                drift.outputs.setdefault(name, OutputDrift()).add(got[name], array)
+        if scores := next((name for name, array in want.items() if _holds_scores(original, array)), None):
+            rows = len(want[scores]) if want[scores].ndim > 1 else 1
+            drift.ranked += rows
+            if got[scores].shape == want[scores].shape:
+                ours, theirs = (outputs[scores].reshape(rows, -1).argmax(axis=1) for outputs in (got, want))
+                drift.agreed += int((ours == theirs).sum())
+    return drift
+
+
+def _holds_scores(model: Model, output: Array) -> bool:
+    """A row of several floats for each sample, with one for each label if there are labels."""
+    sizes = [size for size in output.shape[1:] or output.shape if size != 1]
+    if output.dtype.kind != "f" or not output.size or len(sizes) != 1:
+        return False
+    return sizes[0] == len(model.labels) if model.labels else output.ndim > 1
