@@ -87,7 +87,7 @@ def _node(fields: Any, positions: list[int], where: str, version: int, depth: in
         case {"op": str(op), "name": str(name), "inputs": list(inputs)} if name.isprintable() and op.isprintable():
             pass
         case _:
-            raise FormatError(f'{where}: expected an object with "op", "name" and "inputs"')
+            raise FormatError(f'{where}: expected "op" and "name" as printable text, and a list of "inputs"')
     # Beside "param", "attr" holds only hints for training.
     attrs: object = next((fields[key] for key in ("attrs", "param", "attr") if key in fields), {})
     subgraphs = fields.get("subgraphs", [])
