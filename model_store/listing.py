@@ -38,7 +38,7 @@ def stem_of(name: str) -> str:
 
 
 def is_side_file(name: str) -> bool:
-    return _SIDE_FILE.fullmatch(PurePosixPath(name).name.lower()) is not None
+    return _SIDE_FILE.fullmatch(name.rpartition("/")[2].lower()) is not None
 
 
 def is_named_as_model(name: str) -> bool:
@@ -96,6 +96,9 @@ class Listing(ABC):
         with self.open(name) as stream:
             return stream.read(limit)
 
+    def with_stem(self, stem: str) -> list[str]:
+        return [name for name in self.names if stem in name and stem_of(name) == stem]
+
     def kind(self, name: str) -> Kind:
         if name not in self._kinds:
             # Notes and scripts often quote a network's text.
@@ -145,26 +148,26 @@ class Folder(Listing):
     @cached_property
     def names(self) -> Sequence[str]:
         names = []
-        for name in self._walk(self.path, self._depth):
+        for name in self._walk("", self._depth):
             names.append(name)
             if len(names) > MAX_FILES:
                 raise LimitError(f"{self.title} holds more than {MAX_FILES} files; give the model a folder of its own")
         return sorted(names)
 
-    def _walk(self, folder: Path, depth: int) -> Iterator[str]:
-        for path in children(folder):
-            if path.name.lower().endswith(_PICTURES):
+    def _walk(self, prefix: str, depth: int) -> Iterator[str]:
+        for entry in _entries(self.path / prefix):
+            name = prefix + entry.name
+            if name.lower().endswith(_PICTURES):
                 continue
-            name = path.relative_to(self.path).as_posix()
-            if os.path.isdir(path):  # noqa: PTH112 (Path's raises where permission is denied)
-                if (depth or name == "MAR-INF") and not _VERSION.fullmatch(name) and self.holds(path):
-                    yield from self._walk(path, max(depth - 1, 0))
+            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112 (a link may be refused)
+                if (depth or name == "MAR-INF") and not _VERSION.fullmatch(name) and self.holds(Path(entry)):
+                    yield from self._walk(f"{name}/", max(depth - 1, 0))
             # A file that cannot be read is an error only if it looks as if it matters.
-            elif is_named_as_model(name) or is_side_file(name) or self._is_readable(path):
+            elif is_named_as_model(name) or is_side_file(name) or self._is_readable(entry):
                 yield name
 
-    def _is_readable(self, path: Path) -> bool:
-        return os.access(path, os.R_OK) and path.is_file() and self.holds(path)
+    def _is_readable(self, entry: os.DirEntry[str]) -> bool:
+        return os.access(entry, os.R_OK) and entry.is_file() and (not entry.is_symlink() or self.holds(Path(entry)))
 
     def __contains__(self, name: str) -> bool:
         return os.path.lexists(self.path / name)
@@ -184,16 +187,22 @@ class Folder(Listing):
         with self.open(name) as stream:
             return stream.seek(0, os.SEEK_END)
 
-    def model_files(self) -> dict[str, Kind]:
+    def model_files(self, stem: str | None = None) -> dict[str, Kind]:
         """The files that are a model's, or are named as if they were."""
-        kinds = {name: self.kind(name) for name in self.names if not is_side_file(name)}
+        names = self.names if stem is None else self.with_stem(stem)
+        kinds = {name: self.kind(name) for name in names if not is_side_file(name)}
         return {name: kind for name, kind in kinds.items() if kind.format or is_named_as_model(name)}
 
 
 def children(folder: Path) -> list[Path]:
     """What a folder holds, without hidden files. Nothing if it cannot be listed."""
+    return sorted(map(Path, _entries(folder)))
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
     try:
-        return sorted(path for path in folder.iterdir() if not is_hidden(path.name))
+        with os.scandir(folder) as entries:
+            return [entry for entry in entries if not is_hidden(entry.name)]
     except OSError:
         return []
 

@@ -1,13 +1,13 @@
 """Which of a folder's files make up the model, and in what format."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 
 from model_store.config import ModelConfig
 from model_store.errors import ConfigError, FormatError
 from model_store.formats import FORMATS, Format
-from model_store.listing import Listing, is_named_as_model, is_side_file, stem_of
+from model_store.listing import Kind, Listing, is_named_as_model, is_side_file, stem_of
 
 _EPOCH = re.compile(r"(.*)-(\d{4,})\.params")
 
@@ -21,36 +21,41 @@ def files_named_by(config: ModelConfig) -> Iterator[str]:
             yield from (statistic for statistic in (pixels.mean, pixels.std) if isinstance(statistic, str))
 
 
+def _among(listing: Listing, names: Iterable[str], side_files: Sequence[str]) -> list[str]:
+    others = (name for name in names if not is_side_file(name) and name not in side_files)
+    return [name for name in others if is_named_as_model(name) or listing.kind(name).format]
+
+
 def candidates(listing: Listing, side_files: Sequence[str] = ()) -> list[str]:
     """The files that are a model's, or are named as if they were. Subfolders add only what the top lacks."""
-
-    def among(names: Iterator[str]) -> list[str]:
-        others = (name for name in names if not is_side_file(name) and name not in side_files)
-        return [name for name in others if is_named_as_model(name) or listing.kind(name).format]
-
-    top = among(name for name in listing.names if "/" not in name)
+    top = _among(listing, (name for name in listing.names if "/" not in name), side_files)
     kinds = [listing.kind(name) for name in top]
     nested = (name for name in listing.names if "/" in name)
     if graph := next((kind.graph for kind in kinds if kind.graph), None):
         if graph.weights and not any(kind.weights is graph for kind in kinds):
-            return top + [name for name in among(nested) if listing.kind(name).weights is graph]
+            return top + [name for name in _among(listing, nested, side_files) if listing.kind(name).weights is graph]
         return top
-    return top if any(kind.archive for kind in kinds) else top + among(nested)
+    return top if any(kind.archive for kind in kinds) else top + _among(listing, nested, side_files)
 
 
-def with_companions(listing: Listing, name: str, found: Sequence[str]) -> list[str]:
+def with_companions(listing: Listing, name: str, side_files: Sequence[str]) -> list[str]:
     """One file and the other half of its model: the files of the same stem if there are any."""
     kind = listing.kind(name)
     if not kind.format or not kind.format.weights:
         return [name]
-    others = {other: listing.kind(other) for other in found if other != name}
-    halves = [other for other, its in others.items() if (its.weights if kind.graph else its.graph) is kind.format]
-    doubtful = [other for other, its in others.items() if not its.format and not its.archive]
-    alike = [other for other in halves + doubtful if stem_of(other) == stem_of(name)]
+
+    def is_half(its: Kind) -> bool:
+        return (its.weights if kind.graph else its.graph) is kind.format
+
+    namesakes = {other: listing.kind(other) for other in _among(listing, listing.with_stem(stem_of(name)), side_files)}
+    if alike := [other for other, its in namesakes.items() if is_half(its) or not (its.format or its.archive)]:
+        return [name, *alike]
+    others = {other: listing.kind(other) for other in candidates(listing, side_files) if other != name}
+    halves = [other for other, its in others.items() if is_half(its)]
     taken = {stem_of(other) for other, its in others.items() if its == kind}
     unclaimed = [other for other in halves if stem_of(other) not in taken]
     # Weights may share a graph, but another model's weights could fit this one and give wrong answers.
-    return [name, *(alike or unclaimed or (halves if kind.weights else ()))]
+    return [name, *(unclaimed or (halves if kind.weights else ()))]
 
 
 def without_old_epochs(names: Sequence[str]) -> list[str]:

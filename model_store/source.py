@@ -134,7 +134,7 @@ def locate(source: str | os.PathLike[str]) -> Path:
     """A path that exists, or the folder of the embedded example of that name."""
     if os.path.exists(source):  # noqa: PTH110 (Path's raises on a name that is too long)
         return Path(os.path.abspath(source))  # noqa: PTH100 (a link goes by its own name)
-    examples = {path.name: path for path in children(EXAMPLES)}
+    examples = {path.name: path for path in children(EXAMPLES) if path.is_dir()}
     if os.fspath(source) not in examples:
         raise NotFoundError(f"{source} is not a file, a folder or an embedded example ({', '.join(examples)})")
     return examples[os.fspath(source)]
@@ -171,7 +171,8 @@ def _open(
         wanted = wanted if "files" in overrides else []
 
     present = wanted and all(file in listing for file in wanted)
-    found = wanted if present else candidates(listing, side_files)
+    # One of many loose models is opened without reading the others.
+    found = wanted if present else [] if named else candidates(listing, side_files)
     archives = [file for file in found if listing.kind(file).archive]
     if archives and not named and not any(listing.kind(file).graph for file in found):
         if unpacked:
@@ -186,7 +187,7 @@ def _open(
         if file not in listing:
             nearest = "".join(f"; did you mean {near!r}?" for near in difflib.get_close_matches(file, listing.names, 1))
             raise ConfigError(f"`files` names {file!r}, which is not in {listing.title}{nearest}")
-    chosen = wanted or (with_companions(listing, named, found) if named else found)
+    chosen = wanted or (with_companions(listing, named, side_files) if named else found)
     if not wanted and not config.handler and not any(file.endswith("MANIFEST.json") for file in listing.names):
         chosen = without_old_epochs(chosen)
     format, chosen = recognise(listing, chosen, insist=bool(wanted))
@@ -195,7 +196,8 @@ def _open(
     snapshot = unpacked or Snapshot()
     if not unpacked:
         # A recording beside several models could be any one's.
-        alone = not named or not any(listing.kind(file).graph for file in found if file not in chosen)
+        others = (file for file in listing.names if file not in (*chosen, *side_files) and not is_side_file(file))
+        alone = not named or present or not any(listing.kind(file).graph for file in others)
         ambient = (file for file in _side_files(listing) if alone or not file.lower().startswith("reference."))
         _copy(listing, [*chosen, *side_files, *ambient], snapshot)
         if format.name == "onnx":

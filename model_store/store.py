@@ -32,7 +32,7 @@ class Repository:
 
     def versions(self, name: str) -> dict[int, Path]:
         """`scan` for one model. Empty if there is none of that name."""
-        return self.scan().get(name, {}) if self.single else self._versions(name, self._loose_models())
+        return self.scan().get(name, {}) if self.single else self._versions(name, self._loose_models(name))
 
     def open(self, name: str, version: int | None = None, **overrides: Any) -> Source:
         """One version of a model; the highest by default."""
@@ -55,13 +55,16 @@ class Repository:
     def _top(self, folder: Path) -> Folder:
         return Folder(folder, [self.path.resolve()], depth=0)
 
-    def _loose_models(self) -> dict[str, Path]:
-        kinds = self._top(self.path).model_files()
-        graphs = {kind.graph for kind in kinds.values() if kind.graph}
-        heads = [name for name, kind in kinds.items() if kind.graph or kind.archive]
+    def _loose_models(self, stem: str | None = None) -> dict[str, Path]:
+        """With `stem`, only that model, whose own files are mostly all that has to be read."""
+        top = self._top(self.path)
+        kinds = top.model_files(stem)
+        heads = {stem_of(name): name for name, kind in kinds.items() if kind.graph or kind.archive}
+        rest = {name: kind for name, kind in kinds.items() if stem_of(name) not in heads}
+        graphs = {kind.graph for kind in top.model_files().values() if kind.graph} if rest else set()
         # These cannot load, and are listed so that their owner is told why.
-        strays = [name for name, kind in kinds.items() if name not in heads and kind.weights not in graphs]
-        return {stem_of(name): self.path / name for name in strays + heads}
+        strays = {stem_of(name): name for name, kind in rest.items() if kind.weights not in graphs}
+        return {model: self.path / name for model, name in (strays | heads).items()}
 
     def _is_one_model(self) -> bool:
         top = self._top(self.path)

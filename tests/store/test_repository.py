@@ -1,6 +1,7 @@
 import pytest
 
 from model_store import FormatError, NotFoundError
+from model_store.listing import Folder
 from model_store.store import Repository
 from tests.store.files import LFS_POINTER, MXNET, PARAMS, T7, inside, lay_out, zipped
 
@@ -81,3 +82,18 @@ def test_links_may_lead_anywhere_in_the_repository_and_nowhere_else(tmp_path):
     for name in ("away", "gone"):
         with pytest.raises(FormatError, match="leads outside"):
             repository.open(name)
+
+
+def test_opening_a_loose_model_does_not_read_every_other(tmp_path, monkeypatch):
+    files = {f"net{number}.t7": T7 for number in range(50)} | MXNET | {"net-0001.params": PARAMS}
+    repository = Repository(lay_out(tmp_path, files))
+    opened, real_open = set(), Folder.open
+    monkeypatch.setattr(Folder, "open", lambda folder, name: opened.add(name) or real_open(folder, name))
+
+    assert [repository.open(name).format.name for name in ("net7", "net")] == ["torch7", "mxnet"]
+    assert len(opened) < 10
+
+
+def test_an_unknown_path_lists_only_the_examples():
+    with pytest.raises(NotFoundError, match=r"example \(digits-mxnet, digits-torch7\)"):
+        Repository("README.txt")
