@@ -1,0 +1,121 @@
+"""Runs a target under atheris, with a cap on memory and on each input's time."""
+
+import hashlib
+import importlib
+import resource
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from ctypes import c_longlong
+from pathlib import Path
+from typing import NamedTuple
+
+import atheris
+
+from fuzz.mutator import Mutator
+
+MEMORY_BYTES = 4 << 30
+CPU_S = 10
+"""For one input. CPU time, so that a busy machine finds no false hangs."""
+WALL_S = 300
+"""For a hang in native code, which Python cannot interrupt."""
+INPUT_BYTES = 128 << 10
+
+READERS = ("torch7", "mxnet", "caffe", "tengine", "tflite", "tensorflow", "onnx")
+TARGETS = dict.fromkeys(READERS, "fuzz.readers") | {"archives": "fuzz.archives", "requests": "fuzz.requests"}
+"""Each module has `prepare(name, scratch)`, which returns the function that takes one input, and its seeds."""
+
+Target = Callable[[bytes], object]
+
+
+class Job(NamedTuple):
+    name: str
+    seconds: int
+    scratch: Path
+    findings_folder: Path
+    executions: c_longlong
+    findings: c_longlong
+
+
+class TooSlow(BaseException):
+    """Not an `Exception`, so that nothing under test can catch it."""
+
+
+def cap_memory() -> None:
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+
+
+def attempt(target: Target, data: bytes) -> BaseException | None:
+    """What went wrong, if anything did."""
+    from model_store.errors import EmeritusError
+
+    def interrupt(*_: object) -> None:
+        raise TooSlow(f"one input took more than {CPU_S} s of CPU")
+
+    signal.signal(signal.SIGPROF, interrupt)
+    signal.setitimer(signal.ITIMER_PROF, CPU_S)
+    try:
+        target(data)
+    except EmeritusError as error:
+        # Without the cap, the memory would have been taken.
+        return error if isinstance(error.__context__, MemoryError) else None
+    except (Exception, TooSlow) as error:
+        return error
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+    return None
+
+
+def fuzz(job: Job) -> None:
+    cap_memory()
+    with atheris.instrument_imports(include=["model_store", "service"]):
+        target, seeds = importlib.import_module(TARGETS[job.name]).prepare(job.name, job.scratch)
+    seeds = [seed for seed in seeds if len(seed) <= INPUT_BYTES]
+    (corpus := job.scratch / "corpus").mkdir()
+    for number, seed in enumerate(seeds):
+        (corpus / str(number)).write_bytes(seed)
+    job.findings_folder.mkdir(parents=True, exist_ok=True)
+    prefix = f"{job.findings_folder / job.name}-"
+    seen = set()
+
+    def run(data: bytes) -> None:
+        """Goes on after a fault, and keeps one input for each place that fails."""
+        job.executions.value += 1
+        if (error := attempt(target, data)) is None or (place := _place(error)) in seen:
+            return
+        seen.add(place)
+        job.findings.value += 1
+        (path := Path(prefix + hashlib.sha256(data).hexdigest()[:12])).write_bytes(data)
+        _report(path, error)
+
+    options = {
+        "max_total_time": job.seconds,
+        "max_len": INPUT_BYTES,
+        "timeout": WALL_S,
+        "report_slow_units": WALL_S,
+        "rss_limit_mb": MEMORY_BYTES >> 20,
+        "artifact_prefix": prefix,
+    }
+    arguments = [sys.argv[0], str(corpus), *(f"-{key}={value}" for key, value in options.items())]
+    atheris.Setup(arguments, run, custom_mutator=Mutator(seeds))
+    atheris.Fuzz()
+
+
+def replay(name: str, scratch: Path, paths: Sequence[Path]) -> int:
+    cap_memory()
+    target, _ = importlib.import_module(TARGETS[name]).prepare(name, scratch)
+    errors = {path: error for path in paths if (error := attempt(target, path.read_bytes()))}
+    for path, error in errors.items():
+        _report(path, error)
+    return int(bool(errors))
+
+
+def _place(error: BaseException) -> tuple[object, ...]:
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = [frame for frame in frames if {"model_store", "service"} & set(Path(frame.filename).parts)]
+    return type(error), *((frame.filename, frame.lineno) for frame in ours[-1:])
+
+
+def _report(path: Path, error: BaseException) -> None:
+    print(f"FOUND {path}\n{''.join(traceback.format_exception(error, limit=-12))}", flush=True)
