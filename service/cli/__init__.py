@@ -8,7 +8,7 @@ import typer
 
 from model_store import __version__
 from model_store.errors import EmeritusError
-from service.cli import export, inspect, predict, quantize, serve, verify
+from service.cli import bench, export, inspect, predict, quantize, serve, verify
 from service.logs import printable
 
 app = typer.Typer(
@@ -17,7 +17,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serve.serve, predict.predict, inspect.inspect, export.export, verify.verify, quantize.quantize):
+for command in (
+    serve.serve,
+    predict.predict,
+    inspect.inspect,
+    export.export,
+    verify.verify,
+    quantize.quantize,
+    bench.bench,
+):
     app.command()(command)
 
 

@@ -18,7 +18,7 @@ _CARRIED_KEYS = {"softmax", "handler", "device", "output_image"}
 
 
 def write_side_files(model: Model, folder: Path) -> None:
-    """`model.toml`, the labels, and the files of means that it names. Not the reference, which holds the old numbers."""
+    """`model.toml`, the labels, and the files of means that it names. The FP32 reference would fail the load."""
     settings = model.config.model_dump(include=_CARRIED_KEYS, exclude_unset=True, exclude_none=True)
     settings["inputs"] = [_input_table(model, spec, position) for position, spec in enumerate(model.inputs)]
     for name in files_named_by(ModelConfig.model_validate(settings)):
