@@ -1,0 +1,1 @@
+"""Emeritus beside other servers and bare engines, in one run. See docs/performance.md."""
