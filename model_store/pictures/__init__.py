@@ -52,6 +52,10 @@ class Pictures:
     def renders(self) -> bool:
         return self._output is not None
 
+    def settings(self, input_name: str) -> ImageConfig | None:
+        """Those in force, with what a handler or a thnets folder implies."""
+        return self._inputs[input_name].config if input_name in self._inputs else None
+
     def encode(self, input_name: str, data: bytes) -> Array:
         from model_store.pictures.codec import decode
         from model_store.pictures.resize import resize
