@@ -1,11 +1,14 @@
 """The settings of `emeritus serve`. Each field is a flag and an `EMERITUS_` environment variable."""
 
+import os
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import platformdirs
-from pydantic import BeforeValidator, Field, SecretStr, model_validator
+from pydantic import BeforeValidator, Field, SecretStr, TypeAdapter, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from service.sagemaker import container_settings
 
 ENV_PREFIX = "EMERITUS_"
 MB = 1 << 20
@@ -121,11 +124,17 @@ class Settings(BaseSettings):
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = "info"
     """With debug, every request is logged."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _sagemaker_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        is_container = TypeAdapter(bool).validate_python(given.get("sagemaker", False))
+        return container_settings(os.environ) | given if is_container else given
+
     @model_validator(mode="after")
     def _flags_agree(self) -> Self:
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ValueError("--tls-cert and --tls-key go together")
-        if self.mms_management_port is not None and self.mms_port is None and not self.sagemaker:
+        if self.mms_management_port is not None and self.mms_port is None:
             raise ValueError("--mms-management-port needs --mms-port")
         if self.ray and self.isolation == "process":
             raise ValueError("--ray already runs forwards in other processes; leave out --isolation")

@@ -17,6 +17,7 @@ from service.config import MB, Settings
 from service.logs import fields
 from service.metrics import ModelMetrics
 from service.pool import Pool, WorkerLost, make_cache
+from service.sagemaker import is_unpacked_archive
 from service.scheduler import Scheduler
 from service.served import ServedModel
 
@@ -48,7 +49,8 @@ class Loader:
             started = time.monotonic()
             try:
                 source = await asyncio.to_thread(open_source)
-                if source.archive and self._settings.handler and not source.config.handler:
+                packaged = source.archive or self._settings.sagemaker or is_unpacked_archive(source)
+                if packaged and self._settings.handler and not source.config.handler:
                     source = await asyncio.to_thread(open_source, handler=self._settings.handler)
                 if serving and (source.digest, source.config) == (serving.model.source.digest, serving.model.config):
                     return serving

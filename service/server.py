@@ -23,6 +23,7 @@ from service.core import Core
 from service.errors import StartError
 from service.grpc import GrpcListener
 from service.http import HttpListener
+from service.mms import mms_listeners
 from service.pool import make_pool
 from service.watching import Watcher
 
@@ -91,7 +92,7 @@ async def _serve(settings: Settings) -> None:
 
 def _listeners(core: Core) -> dict[str, Listener]:
     access = Access(core.settings)
-    return {"HTTP": HttpListener(core, access), "gRPC": GrpcListener(core, access)}
+    return {"HTTP": HttpListener(core, access), "gRPC": GrpcListener(core, access), **mms_listeners(core, access)}
 
 
 def _catch_signals() -> asyncio.Queue[None]:

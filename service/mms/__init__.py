@@ -1,0 +1,28 @@
+"""Multi Model Server's and SageMaker's routes, for callers that cannot change."""
+
+from service.access import Access
+from service.core import Core
+from service.http.listener import Listener
+from service.mms.app import Application
+from service.mms.registry import Registry
+
+__all__ = ["mms_listeners"]
+
+
+def mms_listeners(core: Core, access: Access) -> dict[str, Listener]:
+    """By title. Call it before the first model loads."""
+    settings = core.settings
+    port, management_port = settings.mms_port, settings.mms_management_port
+    if port is None:
+        return {}
+    registry = Registry(core)
+
+    def listener(port: int, *, infers: bool, manages: bool) -> Listener:
+        return Listener(Application(core, access, registry, infers=infers, manages=manages), settings, port)
+
+    if management_port is None or management_port == port != 0:
+        return {"MMS": listener(port, infers=True, manages=True)}
+    return {
+        "MMS": listener(port, infers=True, manages=False),
+        "Manage": listener(management_port, infers=False, manages=True),
+    }

@@ -1,0 +1,78 @@
+"""A prediction on the old routes, by the handler that the model's owner has named."""
+
+import asyncio
+import os
+import posixpath
+import re
+from collections.abc import Mapping
+
+from model_store.source import Source
+from model_store.tensors import Array
+from service.codecs.tensors import shown
+from service.core import Core
+from service.http.connection import cancel_on_disconnect
+from service.http.exchange import Exchange
+from service.mms.arrays import transform
+from service.mms.errors import UnknownCodeError, fault_of
+from service.mms.manifest import Manifest
+from service.mms.registry import Registration, Registry
+from service.mms.vision import classify
+from service.mms.wire import Reply, api_description
+from service.request import Answer, Request
+from service.sagemaker import SHAPES_FILE
+
+PROTOCOL = "mms"
+_CODE = (".py", ".pyc", ".so")
+_LATER_EPOCH = re.compile(r"model-(?!0000)\d{4}\.params")
+
+
+async def predict(core: Core, registry: Registry, exchange: Exchange, name: str | None) -> Reply:
+    """`name` is None where the caller left it out."""
+    if exchange.scope["method"] == "OPTIONS":
+        name = (await (registry.only() if name is None else registry.find(name))).name
+        operations = {"post": f"A predict entry point for model: {name}."}
+        return api_description(f"RESTful API for: {name}", {f"/prediction/{name}": operations})
+
+    cancel_on_disconnect(exchange.scope)
+    counted_as = name or ""
+    try:
+        known = await (registry.only() if name is None else registry.find(name))
+        counted_as = known.entry.name
+        reply = await _answer(core, known, exchange)
+    except (Exception, asyncio.CancelledError) as error:
+        core.record(counted_as, PROTOCOL, str(fault_of(error)[0]), exchange.started, exchange.id, error)
+        raise
+    core.record(counted_as, PROTOCOL, str(reply.status), exchange.started, exchange.id)
+    return reply
+
+
+async def _answer(core: Core, known: Registration, exchange: Exchange) -> Reply:
+    served = await core.resolve(known.entry.name)
+    handler = served.model.config.handler
+    if handler is None and (doubt := _doubt(known, served.model.source)):
+        loose = f" (or in {served.model.source.name}.toml beside the archive)" if served.model.source.archive else ""
+        raise UnknownCodeError(
+            f"Model {known.name} {doubt}. No such code is run here, and its name does not prove what it did. Read it, "
+            'then write handler = "mms-vision", "mms-gluon" or "sagemaker-mxnet" in '
+            f"model.toml{loose}, or start the server with --handler. The main HTTP port serves its tensors as it is."
+        )
+    limit = core.settings.max_request_bytes
+    core.check_room(served, exchange.declared_length(limit))
+
+    def forward(inputs: Mapping[str, Array]) -> asyncio.Future[Answer]:
+        return core.infer(served, Request(inputs, id=exchange.id, traceparent=exchange.header(b"traceparent")))
+
+    answer = classify if handler in ("mms-vision", "mms-gluon") else transform
+    return await answer(served.model, exchange, await exchange.body(limit), forward)
+
+
+def _doubt(known: Registration, source: Source) -> str | None:
+    """Why a model with no `handler` may not have answered with its plain output."""
+    if code := [name for name in source.files if name.lower().endswith(_CODE)]:
+        return f"comes with code ({', '.join(code[:3])}{', ...' if code[3:] else ''})"
+    if named := known.handler or Manifest.of(source).handler or os.environ.get("SAGEMAKER_PROGRAM"):
+        return f"was served by {shown(named)}"
+    names = set(map(posixpath.basename, source.files))
+    if SHAPES_FILE in names and not source.config.files and any(map(_LATER_EPOCH.fullmatch, names)):
+        return "has weights of a later epoch than the 0 that SageMaker's default code loaded"
+    return None

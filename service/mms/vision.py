@@ -1,0 +1,87 @@
+"""`mms-vision` and `mms-gluon`: a picture in, the best five classes out."""
+
+import io
+import math
+import weakref
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TypeAlias
+from urllib.parse import parse_qsl
+
+from model_store.errors import InputError
+from model_store.labels import best_classes
+from model_store.model import Model
+from model_store.tensors import Array
+from service.codecs.files import Kind, recognise
+from service.codecs.offload import offload
+from service.codecs.tensors import Buffer
+from service.http.exchange import Exchange
+from service.http.multipart import FORM, MAX_PARTS, read_form
+from service.mms.errors import HandlerError
+from service.mms.wire import Reply, json_reply, media_type_of
+from service.request import Answer
+
+TOP = 5
+SYNSET = "synset.txt"
+
+Forward: TypeAlias = Callable[[Mapping[str, Array]], Awaitable[Answer]]
+
+_labels: weakref.WeakKeyDictionary[Model, Sequence[str]] = weakref.WeakKeyDictionary()
+
+
+async def classify(model: Model, exchange: Exchange, body: Buffer, forward: Forward) -> Reply:
+    picture = await offload.decode(len(body), _read_picture, model, exchange, body)
+    if isinstance(picture, str):
+        # The stock handler set no error status, and its callers look for these words.
+        return Reply(200, b"text/plain", picture.encode())
+    scores = next(iter((await forward({model.inputs[0].name: picture})).values()))
+
+    if model not in _labels:
+        _labels[model] = _read_labels(model)
+    labels, classes = _labels[model], math.prod(scores.shape[1:] or scores.shape)
+    if len(labels) < classes:
+        raise HandlerError(f"the model gives {classes} scores, but its {SYNSET} has {len(labels)} labels")
+    best = best_classes([scores], labels[:classes], TOP, model.config.applies_softmax)[0]
+    return json_reply([{"probability": item["score"], "class": item["label"]} for item in best])
+
+
+def _read_picture(model: Model, exchange: Exchange, body: Buffer) -> Array | str:
+    """The input, or the stock handler's complaint."""
+    name = model.inputs[0].name
+    fields = _fields(exchange, body)
+    if model.config.handler == "mms-gluon":
+        if name not in fields:
+            raise HandlerError(f"Prediction failed: expected a picture in the form field {name!r}")
+        try:
+            return model.encode_picture(name, fields[name])
+        except InputError as error:
+            raise HandlerError(f"Prediction failed: {error}") from None
+    data = next((fields[field] for field in (name, "body", "data") if field in fields), None)
+    if not data:
+        return "Empty image input"
+    try:
+        return model.encode_picture(name, data)
+    except InputError:
+        return "Corrupted image input"
+
+
+def _fields(exchange: Exchange, body: Buffer) -> dict[str, bytes]:
+    """A body that is not a form is the field "body"."""
+    media_type = media_type_of(exchange)
+    if media_type == FORM:
+        return {part.name: data for part, data in read_form(exchange.header(b"content-type"), body)}
+    # curl gives this type to any --data-binary.
+    if media_type == "application/x-www-form-urlencoded" and recognise(body) is not Kind.PICTURE:
+        try:
+            pairs = parse_qsl(str(body, "latin-1"), encoding="latin-1", max_num_fields=MAX_PARTS)
+        except ValueError:
+            raise InputError(f"the form is past the limit of {MAX_PARTS} fields") from None
+        return {field: value.encode("latin-1") for field, value in pairs}
+    return {"body": bytes(body)}
+
+
+def _read_labels(model: Model) -> Sequence[str]:
+    """The handlers counted empty lines as classes, and did not mind spare labels."""
+    synset = model.source.file(SYNSET)
+    if synset is None or model.config.labels:
+        return model.labels or ()
+    return [line.strip() for line in io.StringIO(str(synset, "utf-8-sig"), newline=None)]

@@ -1,0 +1,40 @@
+"""Requests as the old server read them, and replies as it wrote them."""
+
+from typing import Any, NamedTuple
+
+import orjson
+
+from service.http.exchange import JSON, Exchange
+
+
+class Reply(NamedTuple):
+    status: int
+    content_type: bytes
+    body: bytes
+
+
+def query_of(exchange: Exchange) -> dict[str, str]:
+    """Of a parameter given twice, the first counts."""
+    return dict(reversed(exchange.query()))
+
+
+def media_type_of(exchange: Exchange) -> str:
+    return (exchange.header(b"content-type") or "").partition(";")[0].strip().lower()
+
+
+def json_reply(document: Any, status: int = 200) -> Reply:
+    return Reply(status, JSON, orjson.dumps(document, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
+
+
+def status_reply(text: str, status: int = 200) -> Reply:
+    return json_reply({"status": text}, status)
+
+
+def api_description(title: str, paths: dict[str, dict[str, str]]) -> Reply:
+    """An OpenAPI document, from what each method of each path does."""
+    answers = {"200": {"description": "OK"}, "500": {"description": "Internal Server Error"}}
+    described = {
+        path: {method: {"description": text, "responses": answers} for method, text in methods.items()}
+        for path, methods in paths.items()
+    }
+    return json_reply({"openapi": "3.0.1", "info": {"title": title, "version": "1.0.0"}, "paths": described})
