@@ -6,6 +6,7 @@ import re
 
 from starlette.types import Message, Receive, Scope, Send
 
+from service import console
 from service.access import Access
 from service.codecs.protocol import read_deadline
 from service.core import Core
@@ -20,7 +21,7 @@ from service.logs import fields
 
 log = logging.getLogger(__name__)
 
-OPEN_PATHS = {"/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready"}
+OPEN_PATHS = {"/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready", *console.FILES}
 """Every other path needs a key, if the server has an API key."""
 
 _INFERENCE = re.compile(r"(/v2)?/models/([^/]+)(?:/versions/([^/]+))?/(?(1)infer|predict)")

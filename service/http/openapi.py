@@ -65,6 +65,7 @@ _VERSION = _parameter("path", "version", _POSITIVE, "The model's version.")
 _TIMEOUT = _parameter("header", "X-Timeout-Ms", {"type": "number", "minimum": 0}, "A deadline, from arrival.")
 _LIVE = _json(whole(live=BOOLEAN))
 _UNLOADED = _json(whole(name=STRING, state=STRING))
+_LAYERS = _json(whole(layers=array(whole(name=STRING, type=STRING, parameters=COUNT)), tensors=array(record("name"))))
 
 # A path with a fixed word comes before one with a name in that place.
 OPERATIONS = (
@@ -99,6 +100,7 @@ OPERATIONS = (
     ),
     Operation("list_models", "GET", "/models", "List the models", _json(whole(models=array(ref("Model")))), (401, 503)),
     Operation("describe", "GET", _MODEL, "Describe a model", _json("Model")),
+    Operation("layers", "GET", f"{_MODEL}/layers", "List a model's layers", _LAYERS, (*_READS, 413)),
     Operation("load", "POST", "/models/{name}/load", "Load or reload a model", _json("Model"), _MANAGES),
     Operation("unload", "POST", "/models/{name}/unload", "Unload a model", _UNLOADED, _MANAGES),
     Operation(

@@ -1,5 +1,7 @@
 """Every route but inference, on FastAPI."""
 
+import asyncio
+import weakref
 from contextlib import AsyncExitStack
 from typing import Any
 
@@ -11,6 +13,8 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from model_store.errors import EmeritusError, InputError
+from model_store.model import Model
+from service import console
 from service.access import Access
 from service.calls import MAX_CONTROL_BYTES, message_of
 from service.codecs import json_text, metadata, protocol
@@ -42,6 +46,7 @@ def build_routes(core: Core, access: Access, front: ASGIApp) -> FastAPI:
                 methods = ["GET", "HEAD"] if operation.method == "GET" else [operation.method]
                 app.add_api_route(path, getattr(routes, operation.name), methods=methods, response_model=None)
     app.add_api_route("/v2/", routes.server_metadata, response_model=None)
+    app.router.routes += [Route(path, console.serve_file) for path in console.FILES]
     app.openapi = openapi.document  # type: ignore[method-assign]
     return app
 
@@ -52,6 +57,8 @@ class _Routes:
     def __init__(self, core: Core, access: Access) -> None:
         self._core = core
         self._access = access
+        self._anatomies: weakref.WeakKeyDictionary[Model, bytes] = weakref.WeakKeyDictionary()
+        self._dissecting = asyncio.Lock()
 
     async def live(self) -> Any:
         return {"live": True}
@@ -73,7 +80,24 @@ class _Routes:
         return {"models": await self._core.listing()}
 
     async def describe(self, request: Request) -> Any:
-        return await self._core.describe(*_model(request))
+        description = await self._core.describe(*_model(request))
+        served = self._core.catalogue.entries[description["name"]].served.get(description["version"])
+        if served is None:
+            return description
+        pictures = served.model.pictures
+        return description | {
+            "usual_shapes": served.model.usual_shapes,
+            "picture_inputs": pictures.input_names,
+            "picture_output": pictures.renders,
+        }
+
+    async def layers(self, request: Request) -> Response:
+        model = (await self._core.resolve(*_model(request))).model
+        # One at a time: each lowers a whole model.
+        async with self._dissecting:
+            if model not in self._anatomies:
+                self._anatomies[model] = await asyncio.to_thread(_anatomy, model)
+        return Response(self._anatomies[model], media_type="application/json")
 
     async def shape(self, request: Request) -> Any:
         served = await self._core.resolve(*_model(request))
@@ -155,6 +179,13 @@ class _TemporaryFile(FileResponse):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with self._cleanup:
             await super().__call__(scope, receive, send)
+
+
+def _anatomy(model: Model) -> bytes:
+    # It brings in ONNX, which a server with a warm cache otherwise never imports.
+    from model_store.inspection.report import anatomy
+
+    return json_text.dump(anatomy(model))
 
 
 def _exchange(request: Request) -> Exchange:
