@@ -6,6 +6,7 @@ An input is a path or a gRPC method, then any headers, an empty line, and the bo
 import asyncio
 import http.client
 import io
+import logging
 import re
 import threading
 from pathlib import Path
@@ -34,6 +35,7 @@ _GRPC_OUTCOMES = {"OK", "INVALID_ARGUMENT", "NOT_FOUND", "RESOURCE_EXHAUSTED", "
 
 
 def prepare(name: str, scratch: Path) -> tuple[Target, list[bytes]]:
+    logging.disable(logging.WARNING)  # Each refusal is one.
     repository = str(write_repository(scratch / "models"))
     settings = Settings(
         repository=repository, cache_dir=scratch / "cache", device="cpu", host="127.0.0.1", http_port=0, grpc_port=0

@@ -8,6 +8,7 @@ import numpy as np
 from model_store.graph import boxes
 from model_store.graph.builder import Builder, Size, Value
 from model_store.graph.formulas import round_away
+from model_store.graph.limits import limited
 from model_store.tensors import Array
 
 
@@ -59,7 +60,7 @@ def roi_pool(b: Builder, x: Value, regions: Value, size: Sequence[int], scale: f
     def cells(low: Value, high: Value, bins: int, extent: Size) -> tuple[Value, Value]:
         """`[bins, n]` positions, the last repeated where a bin is short of n; and which bins have any."""
         step = b.op("Div", b.op("Max", b.op("Add", b.op("Sub", high, low), 1.0), 1.0), float(bins))
-        edges = b.op("Mul", step, np.arange(bins + 1, dtype=np.float32)[:, None])
+        edges = b.op("Mul", step, np.arange(limited(bins, "bins") + 1, dtype=np.float32)[:, None])
         bounds = b.op("Floor", b.narrow(edges, 0, 0, bins)), b.op("Ceil", b.narrow(edges, 0, 1, bins))
         start, end = (b.op("Clip", b.cast(b.op("Add", edge, low), np.int64), 0, extent) for edge in bounds)
         longest = b.op("Max", b.op("ReduceMax", b.op("Sub", end, start), keepdims=0), 1)
@@ -83,7 +84,7 @@ def roi_pool(b: Builder, x: Value, regions: Value, size: Sequence[int], scale: f
 def position_sensitive_pool(b: Builder, x: Value, regions: Value, channels: int, bins: int, scale: float) -> Value:
     """The average of each of `bins` by `bins` parts of a region, each part from channels of its own."""
     b.rank(x, allowed=(4,))
-    b.expect_size(x, 1, channels * bins * bins, "channels")
+    b.expect_size(x, 1, channels * limited(bins, "bins") * bins, "channels")
     (images, _, height, width), count = b.dims(x), b.dim(regions, 0)
     corners = round_away(b, b.narrow(regions, 1, 1, 4))
     corners = b.op("Mul", b.op("Add", corners, [0.0, 0.0, 1.0, 1.0]), scale)

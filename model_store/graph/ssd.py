@@ -8,6 +8,7 @@ import numpy as np
 from model_store.errors import FormatError
 from model_store.graph import boxes
 from model_store.graph.builder import Builder, Size, Value
+from model_store.graph.limits import limited
 
 
 def prior_sides(
@@ -85,7 +86,7 @@ def best_detections(
     (a negative limit is none). Returns rows `[images, n, 6]` of class, score and corners, best first, and their mask.
     """
     images, count, classes = b.dims(scores)
-    labels = np.arange(int(classes), dtype=np.float32)[:, None]
+    labels = np.arange(limited(int(classes), "classes"), dtype=np.float32)[:, None]
     scores = b.transpose(scores, [0, 2, 1])
     valid = b.op("And", b.op("Greater", scores, confidence), labels != background)
     scores, order = boxes.best_first(b, scores, per_class, valid)

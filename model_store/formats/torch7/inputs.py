@@ -94,7 +94,7 @@ def _trace(layer: Layer, slot: Slot) -> Slot:
         return slot.at(index - 1) if index > 0 else slot.at(max(-index, len(slot.items), 2) - 1)
     elif layer.type == "nn.NarrowTable":
         start = layer.integer("offset", least=1) - 1
-        return Slot([slot.at(start + index) for index in range(min(layer.integer("length", 1), MAX_INPUTS))])
+        return Slot([slot.at(start + index) for index in range(min(layer.integer("length", 1), MAX_INPUTS + 1))])
     elif layer.type == "nn.gModule":
         return _trace_graph(layer, slot)
     else:
@@ -103,7 +103,7 @@ def _trace(layer: Layer, slot: Slot) -> Slot:
 
 
 def _trace_graph(layer: Layer, slot: Slot) -> Slot:
-    count, modules = min(input_count(layer), MAX_INPUTS), iter(layer.children)
+    count, modules = min(input_count(layer), MAX_INPUTS + 1), iter(layer.children)
     results: dict[Table, Slot] = {}
     _ask(slot, [None] * count if count > 1 else [])
     for position, node in enumerate(graph_nodes(layer.fields)):

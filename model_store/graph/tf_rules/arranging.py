@@ -4,17 +4,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from model_store.config import MAX_RANK
 from model_store.errors import ShapeError
 from model_store.graph import layout as layouts
 from model_store.graph.builder import Builder, Value
 from model_store.graph.layout import channels_first, channels_last, layout_of
+from model_store.graph.limits import limited
 from model_store.graph.sizes import same
 from model_store.graph.tf_rules.layer import Layer, fixed_axis, fixed_integers, fixed_sizes, rule, sizes_in
 
 
 def shaped_by_values(b: Builder, op_type: str, x: Value, sizes: Value, **attributes: int) -> Value:
     """An operator whose result has as many axes as `sizes` has numbers, which are known only when it runs."""
-    return b.emit(op_type, [x, b.cast(sizes, np.int64)], attributes, [(x.dtype, [None] * b.size(sizes, 0))])[0]
+    rank = limited(b.size(sizes, 0), "axes", MAX_RANK)
+    return b.emit(op_type, [x, b.cast(sizes, np.int64)], attributes, [(x.dtype, [None] * rank)])[0]
 
 
 @rule("Rank", "RANK")
@@ -181,7 +184,7 @@ def split(b: Builder, layer: Layer, axis: Value, x: Value) -> Sequence[Value]:
     size = b.size(x, along)
     if not 0 < count <= max(size, 1) or size % count:
         raise ShapeError(f"got {size} on axis {along}, which does not split into {count} equal parts")
-    return _split(b, x, along, [size // count] * count)
+    return _split(b, x, along, [size // count] * limited(count, "parts"))
 
 
 @rule("SplitV", "SPLIT_V", copies=True)
@@ -202,4 +205,4 @@ def _split(b: Builder, x: Value, axis: int, sizes: Sequence[int]) -> list[Value]
 def unpack(b: Builder, layer: Layer, x: Value) -> Sequence[Value]:
     axis, count = b.axis(x, layer.integer("axis", 0)), layer.integer("num")
     b.expect(b.size(x, axis), count, f"on axis {axis}")
-    return [b.op("Gather", x, index, axis=axis) for index in range(count)]
+    return [b.op("Gather", x, index, axis=axis) for index in range(limited(count, "parts"))]

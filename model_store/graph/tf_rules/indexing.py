@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from model_store.config import MAX_RANK
 from model_store.errors import ShapeError, UnsupportedError
 from model_store.graph.builder import Builder, Operand, Size, Value
 from model_store.graph.layout import layout_of
+from model_store.graph.limits import limited
 from model_store.graph.shapes import END
 from model_store.graph.sizes import Free, product, same
 from model_store.graph.tf_rules.formulas import choose
@@ -35,7 +37,8 @@ def _bounds(b: Builder, operand: Value) -> Sequence[Size | Value]:
     sizes = sizes_in(b, operand)
     if sizes is not None:
         return sizes
-    return [b.op("Gather", b.cast(operand, np.int64), [index]) for index in range(b.size(operand, 0))]
+    count = limited(b.size(operand, 0), "axes", MAX_RANK)
+    return [b.op("Gather", b.cast(operand, np.int64), [index]) for index in range(count)]
 
 
 @rule("StridedSlice", "STRIDED_SLICE", copies=True)

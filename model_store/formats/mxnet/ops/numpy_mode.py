@@ -16,9 +16,12 @@ from model_store.formats.mxnet.ops.shape import join, padded
 from model_store.formats.mxnet.ops.slicing import flipped
 from model_store.formats.mxnet.walk import as_type
 from model_store.graph.builder import Builder, Value
+from model_store.graph.limits import limited
 from model_store.graph.sizes import product
 
 _REDUCTIONS = {"sum": "ReduceSum", "prod": "ReduceProd", "max": "ReduceMax", "min": "ReduceMin", "mean": "ReduceMean"}
+
+MAX_DIFFERENCES = 64
 
 
 def _names(*names: str) -> list[str]:
@@ -191,7 +194,7 @@ def einsum(b: Builder, layer: Layer, *inputs: Value) -> Value:
 @lowers("_npi_diff")
 def diff(b: Builder, layer: Layer, x: Value) -> Value:
     axis = layer.integer("axis", -1)
-    for _ in range(layer.integer("n", 1)):
+    for _ in range(limited(layer.integer("n", 1), "rounds of differences", MAX_DIFFERENCES)):
         x = b.op("Sub", *(b.narrow(x, axis, start, b.dim(x, axis) - 1) for start in (1, 0)))
     return x
 

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from model_store.errors import UnsupportedError
 from model_store.formats.onnx.layer import Body, Layer, lowers
 from model_store.graph.builder import Builder, Size, Value
+from model_store.graph.limits import limited
 from model_store.graph.shapes import Result
 from model_store.graph.sizes import has_rank, same
 
@@ -83,7 +84,7 @@ def _trips(b: Builder, count: Value | None, going: Value | None, body: ir.Graph)
 def scan(b: Builder, layer: Layer, *inputs: Value) -> Sequence[Value]:
     if layer.version < 9:
         raise UnsupportedError("opset 8's Scan is not supported; export the model with opset 9 or later")
-    count = layer.need("num_scan_inputs")
+    count = limited(layer.need("num_scan_inputs"), "inputs to scan", len(inputs))
     carried, items = [_result(b, value) for value in inputs[:-count]], []
     length = None
     for sequence, axis in zip(inputs[-count:], layer.get("scan_input_axes", [0] * count), strict=True):

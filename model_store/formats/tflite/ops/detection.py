@@ -8,6 +8,7 @@ from model_store.errors import LimitError, UnsupportedError
 from model_store.formats.tflite.layer import Layer, lowers
 from model_store.graph import boxes
 from model_store.graph.builder import Builder, Value
+from model_store.graph.limits import limited
 from model_store.graph.tf_rules.reductions import length_of, padded_to, suppress
 
 MAX_DETECTIONS = 1 << 20
@@ -25,7 +26,7 @@ def detect(b: Builder, layer: Layer, offsets: Value, scores: Value, anchors: Val
     """Boxes, classes, scores and their count for each picture, best first and padded with zeros."""
     b.rank(offsets, allowed=(3,))
     b.rank(scores, allowed=(3,))
-    classes, most = layer.integer("num_classes"), layer.integer("max_detections")
+    classes, most = limited(layer.integer("num_classes"), "classes"), layer.integer("max_detections")
     if not 0 < most <= MAX_DETECTIONS:
         raise LimitError(f"it keeps {most} detections; expected 1 to {MAX_DETECTIONS}")
     if layer.integer("max_classes_per_detection", 1) != 1:
