@@ -35,7 +35,12 @@ def write_portable(model: ir.Model, weights: IO[bytes]) -> bytes:
         if tensor is not None and tensor.dtype != ir.DataType.STRING and tensor.nbytes >= MIN_EXTERNAL_BYTES:
             weights.write(bytes(-weights.tell() % _ALIGNMENT))
             value.const_value = ir.ExternalTensor(
-                WEIGHTS_NAME, weights.tell(), tensor.nbytes, tensor.dtype, shape=tensor.shape, name=value.name or ""
+                WEIGHTS_NAME,
+                weights.tell(),
+                tensor.nbytes,
+                tensor.dtype,
+                shape=ir.Shape(tensor.shape),
+                name=value.name or "",
             )
             _write_tensor(tensor, weights)
     weights.flush()
@@ -122,6 +127,6 @@ def in_half_precision(model: ir.Model) -> ir.Model:
     """The model computing in fp16 where it can, with the same inputs and outputs."""
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
-    halved = ir.from_proto(convert_float_to_float16(ir.to_proto(model), keep_io_types=True))
+    halved: ir.Model = ir.from_proto(convert_float_to_float16(ir.to_proto(model), keep_io_types=True))
     halved.graph.sort()
     return halved

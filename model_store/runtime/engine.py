@@ -3,7 +3,9 @@
 import os
 import platform
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,7 @@ CUDA = "CUDAExecutionProvider"
 FAILURES: tuple[type[Exception], ...] = (
     RuntimeError,
     MemoryError,
+    ValueError,
     *(kind for kind in vars(ort.capi._pybind_state).values() if isinstance(kind, type) and issubclass(kind, Exception)),
 )
 """What onnxruntime raises. Its own exceptions share no base class."""
@@ -34,17 +37,24 @@ _INEXACT_REWRITES = (
     "WeightBiasQuantization",  # Quantises float weights that sit between quantised tensors.
 )
 _EXACT_SETTINGS = {
-    "session.x64quantprecision": "1",  # Without VNNI, the fast 8-bit kernels saturate.
     "session.qdq_matmulnbits_accuracy_level": "1",  # By default, activations are rounded to 8 bits too.
 }
 _ONLY_FATAL = 4
 
 
 @cache
+def _has_vnni() -> bool:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        flags = next((line for line in lines if line.startswith("flags")), "").split()
+        return "avx512_vnni" in flags or "avx_vnni" in flags
+    return False
+
+
+@cache
 def fingerprint() -> str:
     """All that an optimised graph depends on, besides the model."""
     features = np.show_config(mode="dicts")["SIMD Extensions"]
-    return " ".join([ort.__version__, platform.machine(), *features.get("baseline", ()), *features.get("found", ())])
+    return f"{ort.__version__} {platform.machine()} {features.get('baseline')} {features.get('found')} {_has_vnni()}"
 
 
 def new_options(weights: memoryview | None, threads: int, settings: dict[str, str]) -> Any:
@@ -52,6 +62,9 @@ def new_options(weights: memoryview | None, threads: int, settings: dict[str, st
     options = ort.SessionOptions()
     options.log_severity_level = _ONLY_FATAL  # Every failure is raised too.
     options.intra_op_num_threads = threads
+    if not _has_vnni():
+        # The fast 8-bit kernels would saturate. The exact ones take twice as long.
+        options.add_session_config_entry("session.x64quantprecision", "1")
     for key, value in (_EXACT_SETTINGS | settings).items():
         options.add_session_config_entry(key, value)
     if weights is not None:

@@ -47,7 +47,7 @@ class Session:
     def run(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
         try:
             outputs = self._run_on_gpu(arrays) if self._on_gpu else self._session.run(self._outputs, arrays)
-        except (*FAILURES, ValueError) as error:
+        except FAILURES as error:
             raise forward_error(error, self.device) from None
         return dict(zip(self._outputs, outputs, strict=True))
 

@@ -65,18 +65,30 @@ def two_nodes(head_cpus=1, worker_cpus=2):
         "RAY_USAGE_STATS_REPORT_URL": "none:",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_AUTH_MODE": "token",
-        "RAY_raylet_start_wait_time_s": "180",
+        "RAY_raylet_start_wait_time_s": "45",
         "RAY_worker_niceness": "0",
     }
     with mock.patch.dict(os.environ, quiet):
-        from ray.cluster_utils import Cluster
-
-        cluster = Cluster()
+        cluster, worker = _start(head_cpus, worker_cpus)
         try:
-            cluster.add_node(num_cpus=head_cpus, include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES)
-            yield cluster, cluster.add_node(num_cpus=worker_cpus, object_store_memory=_OBJECT_STORE_BYTES)
+            yield cluster, worker
         finally:
             cluster.shutdown()
+
+
+def _start(head_cpus, worker_cpus, attempts=3):
+    from ray.cluster_utils import Cluster
+
+    cluster = Cluster()
+    try:
+        cluster.add_node(num_cpus=head_cpus, include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES)
+        return cluster, cluster.add_node(num_cpus=worker_cpus, object_store_memory=_OBJECT_STORE_BYTES)
+    except Exception as error:
+        cluster.shutdown()
+        # On a busy machine, a node sometimes never registers.
+        if attempts == 1 or "timed out during startup" not in str(error):
+            raise
+    return _start(head_cpus, worker_cpus, attempts - 1)
 
 
 def main():

@@ -120,7 +120,7 @@ def test_killing_a_replica_and_then_a_node_loses_nothing(repository):
 
 @in_namespace
 def test_replicas_grow_under_load_and_shrink_after_it(repository):
-    flags = ["--ray-max-replicas", 3, "--ray-upscale-s", 1, "--ray-downscale-s", 3]
+    flags = ["--ray-max-replicas", 3, "--ray-upscale-s", 1, "--ray-downscale-s", 15]
     with two_nodes() as (cluster, _), serve(repository, "--ray", cluster.address, *flags) as server:
         [first] = replicas()
         with load(server, callers=16):

@@ -27,6 +27,7 @@ from service.pool.ray.replica import Replica
 FORWARDS_PER_REPLICA = 2
 """One travels while the other runs."""
 
+_TARGET_LOAD = 0.75  # Under one, since a single batch may hold every waiting request.
 _GPU = "cuda:0"  # Ray shows each replica only its own.
 _UPKEEP_SECONDS = 1.0
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
@@ -70,7 +71,7 @@ class RayPool(Pool):
         scaling = {
             "min_replicas": settings.ray_min_replicas,
             "max_replicas": most,
-            "target_ongoing_requests": FORWARDS_PER_REPLICA * 0.6,
+            "target_ongoing_requests": _TARGET_LOAD,
             "upscale_delay_s": settings.ray_upscale_s,
             "downscale_delay_s": settings.ray_downscale_s,
             "look_back_period_s": max(2.0, settings.ray_upscale_s),

@@ -30,7 +30,7 @@ class _Slot:
 
 def _stay_on_loopback() -> None:
     """Serve gives each replica a gRPC port on every interface, even on a loopback node, and has no setting for it."""
-    address = ray.util.get_node_ip_address()
+    address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
     if address in ("127.0.0.1", "::1"):
         internals = vars(importlib.import_module("ray.serve._private.replica"))
         add_port = internals["add_port_to_grpc_server"]
