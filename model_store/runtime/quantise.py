@@ -36,6 +36,7 @@ def quantise(source: Path, target: Path, samples: Iterable[Mapping[str, Array]])
     weighted = Counter(node.op_type for node in chosen if node.op_type in _WEIGHTED)
     if not weighted:
         raise UnsupportedError("the model has no convolution or dense layer with FP32 weights, so nothing to quantise")
+    _unshare_weights(model.graph, chosen)
     feed = iter(samples)
     try:
         with _no_advice():
@@ -92,6 +93,19 @@ def _choose(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
             chosen.append(node)
             needed.update(node.input)
     return chosen
+
+
+def _unshare_weights(graph: onnx.GraphProto, chosen: Iterable[onnx.NodeProto]) -> None:
+    """A bias's scale depends on its layer's input, and onnxruntime's exact kernels fail on shared 8-bit weights."""
+    weights = {tensor.name: tensor for tensor in graph.initializer}
+    uses = Counter(name for node in graph.node for name in node.input)
+    for node in chosen:
+        for position, name in enumerate(node.input):
+            if node.op_type in _WEIGHTED and name in weights and uses[name] > 1:
+                uses[name] -= 1
+                copy = graph.initializer.add()
+                copy.CopyFrom(weights[name])
+                copy.name = node.input[position] = f"{name} (copy {uses[name]})"
 
 
 @contextmanager

@@ -34,7 +34,7 @@ def write_side_files(model: Model, folder: Path) -> None:
 def _input_table(model: Model, spec: TensorSpec, position: int) -> dict[str, Any]:
     own = model.config.input_named(spec.name, position)
     table = {"name": spec.name} | own.model_dump(include={"datatype", "shape"}, exclude_none=True)
-    if image := model.pictures._inputs[spec.name].config if spec.name in model.pictures.input_names else None:
+    if image := model.pictures.settings(spec.name):
         table["image"] = image.model_dump(exclude_unset=True)
         if image.resize != "none" and spec.name in model.usual_shapes:
             # Pictures are resized to what the original's files suggest, which an ONNX file cannot say.

@@ -92,6 +92,15 @@ def test_a_residual_block_runs_in_eight_bits_throughout(quantize, tmp_path):
     assert "DequantizeLinear" not in operators
 
 
+def test_layers_may_share_weights(quantize, tmp_path):
+    net = Net()
+    x, weight, bias = net.input("data"), net.weight("weight", noise(6, 6)), net.weight("bias", noise(6))
+    for _ in range(3):
+        x = net.op("FullyConnected", x, weight, bias, num_hidden=6)
+    report = report_of(quantize(net.save(tmp_path / "net", x), noise(16, 6), "--json", "--max-error", 0.05))
+    assert report["layers"] == {"Gemm": 3}
+
+
 def test_indices_held_in_floats_are_not_rounded(quantize, tmp_path):
     lookup = t7.module("nn.LookupTable", weight=noise(5000, 6))
     (tmp_path / "net").mkdir()
