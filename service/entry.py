@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from model_store.errors import NotFoundError
 from model_store.tensors import FREE, TensorSpec
-from service.errors import UnavailableError
+from service.errors import UnavailableError, encodable
 from service.metrics import ModelMetrics
 from service.served import ServedModel
 from service.storage import Storage
@@ -52,6 +52,15 @@ class Entry:
     @property
     def nbytes(self) -> int:
         return sum(served.model.nbytes for served in self.served.values())
+
+    @property
+    def untried(self) -> set[int]:
+        """The versions in the repository that are neither loaded nor known to fail."""
+        return {*self.stored} - {*self.served, *self.errors}
+
+    def awaits_demand(self, version: int | None) -> bool:
+        """Whether a request must first load it. An upload loads only its own version."""
+        return self.on_demand and (not self.served or version in self.untried)
 
     def serve(self, served: dict[int, ServedModel]) -> None:
         """Swap all its versions at once."""
@@ -118,7 +127,7 @@ class Entry:
             "stateful": served.stateful,
             "batchable": served.batchable,
             "batch_obstacle": served.model.batch_obstacle,
-            "notes": list(served.model.notes),
+            "notes": list(map(encodable, served.model.notes)),
             "bytes": served.model.nbytes,
         }
 

@@ -1,6 +1,10 @@
 """Failures of serving, beside those of `model_store.errors`. Each transport turns the types into its own codes."""
 
-from model_store.errors import EmeritusError
+import errno
+
+from model_store.errors import DeviceError, EmeritusError, InputError, ModelError
+
+_PASSING = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EAGAIN, errno.EIO, errno.ESTALE}
 
 
 class QueueFullError(EmeritusError):
@@ -33,3 +37,19 @@ class StorageError(EmeritusError):
 
 class StartError(EmeritusError):
     """The server cannot start as it was asked to."""
+
+
+def load_failure(error: Exception) -> EmeritusError:
+    """What to tell of a failed load. `UnavailableError` means that the same files may well load next time."""
+    kind, text = type(error), encodable(str(error))
+    if not issubclass(kind, EmeritusError):
+        kind, text = ModelError, f"loading failed with {kind.__name__}: {text}"
+    cause = error if isinstance(error, OSError) else error.__context__
+    if isinstance(error, MemoryError | DeviceError) or (isinstance(cause, OSError) and cause.errno in _PASSING):
+        return UnavailableError(text)
+    return ModelError(text) if issubclass(kind, InputError) else kind(text)
+
+
+def encodable(text: str) -> str:
+    """A file's name need not be UTF-8, as every reply must be."""
+    return text.encode(errors="backslashreplace").decode()

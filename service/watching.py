@@ -21,6 +21,8 @@ class Watcher:
         self._stirred = asyncio.Event()
         self._unsettled: dict[str, Hashable] = {}
         self._following: dict[str, asyncio.Task[None]] = {}
+        self._vanished: set[str] = set()
+        """Models that were serving when their files went, and that come back with them."""
         self._reachable = True
 
     async def run(self) -> None:
@@ -45,8 +47,9 @@ class Watcher:
         try:
             await self._catalogue.scan()
             entries = [entry for entry in self._catalogue.entries.values() if self._is_followed(entry)]
+            entries = [entry for entry in entries if entry.name not in self._following]
             changed = await asyncio.to_thread(self._changed, entries)
-        except (EmeritusError, OSError) as error:
+        except Exception as error:  # Whatever it is, it must not stop the server.
             if self._reachable:
                 log.warning("the repository is out of reach; loaded models go on", extra=fields(error=str(error)))
             self._reachable, self._unsettled = False, {}
@@ -59,9 +62,10 @@ class Watcher:
         self._reachable, self._unsettled = True, changed
 
     def _is_followed(self, entry: Entry) -> bool:
-        if entry.place.storage is not self._storage or entry.name in self._following:
+        if entry.place.storage is not self._storage:
             return False
-        wanted = self._catalogue.mode == "all" or entry.name in self._catalogue.obstacles or bool(entry.errors)
+        asked_for = self._catalogue.mode == "all" or entry.name in self._catalogue.obstacles
+        wanted = asked_for or entry.name in self._vanished or bool(entry.errors)
         return bool(entry.served) or (wanted and not entry.dismissed and not entry.on_demand)
 
     def _changed(self, entries: list[Entry]) -> dict[str, Hashable]:
@@ -74,11 +78,22 @@ class Watcher:
 
     async def _follow(self, name: str, stamp: Hashable) -> None:
         try:
-            # The loader has logged a failure, and the listing shows it.
-            with contextlib.suppress(EmeritusError, OSError):
-                if await asyncio.to_thread(self._storage.versions, name):
-                    await self._catalogue.load(name, if_still=stamp)
-                else:
-                    await self._catalogue.unload(name)
+            present = await asyncio.to_thread(self._storage.versions, name)
+            # It may have been unloaded or evicted since it was looked at.
+            entry = self._catalogue.entries.get(name)
+            if entry is None or not self._is_followed(entry):
+                return
+            if present:
+                await self._catalogue.load(name, if_still=stamp)
+                if entry.served:
+                    self._vanished.discard(name)
+            else:
+                await self._catalogue.unload(name)
+                entry.dismissed, entry.stamp = False, None
+                self._vanished.add(name)
+        except EmeritusError:
+            pass  # The loader has logged it, and the listing shows it.
+        except Exception:
+            log.exception("a change could not be followed", extra=fields(model=name))
         finally:
             del self._following[name]

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import logging
 import os
 import re
 import signal
@@ -12,17 +13,20 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from model_store.archives import is_hidden
-from model_store.errors import ModelError, NotFoundError
+from model_store.errors import InputError, ModelError, NotFoundError
 from model_store.listing import MAX_DEPTH, stem_of
 from model_store.source import Source
 from model_store.store import Repository
-from service.errors import ForbiddenError, UnavailableError
+from service.errors import ForbiddenError, UnavailableError, encodable
+from service.logs import fields
 from service.storage import layout
 from service.storage.base import Storage
 
 # What rsync, browsers and cloud clients call a file until they have finished it.
 _UNFINISHED = re.compile(r".*\.(part|partial|tmp|crdownload|download|filepart|_COPYING_)|\..+\.\w+\.[A-Za-z0-9]{6}")
 ABANDONED_AFTER_S = 600
+
+log = logging.getLogger(__name__)
 
 _LooseFiles: TypeAlias = tuple[Mapping[str, list[str]], Mapping[str, list[str]]]
 """By stem, and by the model that their names suggest."""
@@ -33,17 +37,22 @@ class DiskStorage(Storage):
 
     def __init__(self, repository: Repository) -> None:
         self.repository = repository
-        self.title = "the embedded examples" if repository.embedded else str(repository.path)
+        self.title = "the embedded examples" if repository.embedded else encodable(str(repository.path))
         self.folder = repository.path if repository.path.is_dir() and not repository.embedded else None
         self._loose: tuple[tuple[float, float] | None, _LooseFiles] = None, ({}, {})
+        self._misnamed: set[str] = set()
 
     def scan(self) -> dict[str, list[int]]:
-        # It would otherwise look empty, and every model would be unloaded.
-        if not os.access(self.repository.path, os.R_OK):
-            raise UnavailableError(f"the repository {self.title} has gone, or may not be read")
-        return {name: list(versions) for name, versions in self.repository.scan().items()}
+        self._check_reachable()
+        found = self.repository.scan()
+        misnamed = {name for name in found if encodable(name) != name}
+        for name in misnamed - self._misnamed:
+            log.warning("a model is left out, as its name is not UTF-8; rename it", extra=fields(model=name))
+        self._misnamed = misnamed
+        return {name: list(versions) for name, versions in found.items() if name not in misnamed}
 
     def versions(self, name: str) -> list[int]:
+        self._check_reachable()
         return list(self.repository.versions(name))
 
     def open(self, name: str, version: int, **overrides: Any) -> Source:
@@ -65,7 +74,9 @@ class DiskStorage(Storage):
         if repository.embedded:
             raise ForbiddenError("the embedded examples take no uploads; serve a folder: emeritus serve FOLDER")
         if not repository.single:
-            return repository.path / name
+            if os.path.lexists(home := repository.path / name) and not home.is_dir():
+                raise InputError(f"{name!r} is the name of a file in the repository; give the model another")
+            return home
         if repository.path.is_dir() and name == repository.path.name and self.versions(name):
             return repository.path
         raise ForbiddenError(f"this server has one model, not a folder of models, so {name!r} cannot be uploaded")
@@ -91,6 +102,13 @@ class DiskStorage(Storage):
             folder, watch_filter=None, recursive=folder == path, ignore_permission_denied=True
         ):
             changed()
+
+    def _check_reachable(self) -> None:
+        """A repository that cannot be opened would look empty, and every model would be unloaded."""
+        try:
+            os.close(os.open(self.repository.path, os.O_RDONLY))
+        except OSError as error:
+            raise UnavailableError(f"the repository {self.title} cannot be read: {error.strerror}") from None
 
     def _files(self, name: str) -> Iterator[Path]:
         root = self.repository.path

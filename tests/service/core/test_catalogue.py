@@ -197,6 +197,9 @@ async def test_an_upload_becomes_the_next_version_only_if_it_loads(repository, h
         for name in ("..", ".hidden", "a/b", "7", "x" * 200):
             with pytest.raises(InputError, match="cannot name a model"):
                 await upload(h, name, write_affine)
+        (repository / "NOTES").write_text("A file, where the model's folder would go.")
+        with pytest.raises(InputError, match="name of a file"):
+            await upload(h, "NOTES", write_affine)
         rivals = [upload(h, "both", writer) for writer in (write_broken, write_affine)]
         assert (await asyncio.gather(*rivals, return_exceptions=True))[1] == 1
         assert await h.states() == {"both": "ready", "m": "ready", "new": "ready"}
@@ -219,3 +222,13 @@ async def test_an_upload_onto_a_full_disk_leaves_nothing(repository, harness):
             await upload(h, "m", fill)
 
     assert list(repository.iterdir()) == []
+
+
+@asynchronous
+async def test_a_name_that_is_not_utf8_is_left_out_and_spoils_no_listing(repository, harness, caplog):
+    write_affine(repository / "m")
+    write_affine(repository / os.fsdecode(b"caf\xe9"))
+    async with harness() as h:
+        assert await h.states() == {"m": "ready"}
+        assert b'emeritus_model_ready{model="m"} 1' in h.core.metrics.render()
+        assert caplog.text.count("not UTF-8") == 1

@@ -1,9 +1,16 @@
+import asyncio
+import contextlib
+import resource
 import shutil
 
 import numpy as np
+import pytest
 
 from service.config import Settings
+from service.errors import UnavailableError
 from service.storage import open_storage
+from service.watching import Watcher
+from tests.service.core.harness import asynchronous, until
 from tests.service.core.load import load_on, scale_used
 from tests.service.models import write_affine
 from tests.service.servers import serve, wait_for
@@ -58,3 +65,56 @@ def test_a_loose_model_changes_with_its_own_and_shared_files_only(repository, tm
     assert storage.unfinished_file("a") is None
     (repository / "weights.part").touch()
     assert storage.unfinished_file("a") == "weights.part"
+
+
+@contextlib.contextmanager
+def watching(catalogue):
+    catalogue.storage.settle_s = 0.01
+    task = asyncio.create_task(Watcher(catalogue, poll_s=0.05).run())
+    yield
+    assert task.cancel(), "the watcher has stopped"
+
+
+@asynchronous
+async def test_a_model_loaded_by_name_comes_back_with_its_files(repository, harness):
+    write_affine(repository / "m")
+    write_affine(repository / "other")
+    async with harness(load="m") as h:
+        with watching(h.core.catalogue):
+            shutil.rmtree(repository / "m")
+            await until(lambda: not h.core.catalogue.versions_of("m"))
+
+            write_affine(repository / "m", 3)
+
+            await until(lambda: h.core.catalogue.versions_of("m"))
+        assert await h.predict("m", X) == (X * 3 + 1).tolist()
+        assert await h.states() == {"m": "ready", "other": "unloaded"}
+
+
+@pytest.mark.parametrize("method", ["scan", "stamp", "versions"])
+@asynchronous
+async def test_an_unforeseen_fault_does_not_end_the_watch(repository, harness, monkeypatch, method):
+    write_affine(repository / "old")
+    async with harness() as h:
+
+        def fail_once(*_):
+            monkeypatch.undo()
+            raise ValueError
+
+        monkeypatch.setattr(h.core.catalogue.storage, method, fail_once)
+        with watching(h.core.catalogue):
+            write_affine(repository / "new")
+            await until(lambda: h.core.catalogue.versions_of("new"))
+
+        assert await h.states() == {"new": "ready", "old": "ready"}
+
+
+def test_running_out_of_descriptors_is_not_taken_for_an_empty_repository(repository):
+    write_affine(repository / "m")
+    storage = open_storage(Settings(repository=str(repository)))
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for look in (storage.scan, lambda: storage.versions("m")):
+        with pytest.raises(UnavailableError, match="Too many open files"), contextlib.ExitStack() as stack:
+            stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+            look()
