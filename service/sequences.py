@@ -12,7 +12,10 @@ from model_store.tensors import Array, Shape
 from service.errors import QueueFullError
 from service.metrics import ModelMetrics
 from service.request import Step
-from service.waiting import Job, WaitingRoom
+from service.waiting import Job, WaitingRoom, size_of
+
+MAX_STATE_BYTES = 2 << 30
+"""Of one version's open sequences. A state grows with its rows, so their number alone bounds nothing."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +34,7 @@ Begin: TypeAlias = Callable[[Job, State | None, Keep], None]
 @dataclass(slots=True)
 class _Sequence:
     state: State | None = None
+    nbytes: int = 0
     steps: deque[tuple[Job, Step, Begin]] = field(default_factory=deque)
     """The first has begun."""
     used: float = 0.0
@@ -44,6 +48,7 @@ class Sequences:
         self._limit = limit
         self._idle_s = idle_s
         self._open: OrderedDict[str, _Sequence] = OrderedDict()
+        self._state_bytes = 0
         self._timer: asyncio.TimerHandle | None = None
 
     def __len__(self) -> int:
@@ -55,10 +60,7 @@ class Sequences:
         if not step.start:
             raise self._unknown(step)
         if len(self._open) >= self._limit:
-            raise QueueFullError(
-                f"model {self._name!r} has {self._limit} open sequences, which is the limit; "
-                "end those that are done with sequence_end, or raise --max-sequences"
-            )
+            raise self._full(f"{self._limit} open sequences, which is the limit that --max-sequences sets")
 
     def add(self, job: Job, step: Step, begin: Begin) -> None:
         """Queue a step that passed `check` behind the earlier ones of its sequence."""
@@ -79,7 +81,7 @@ class Sequences:
         job, step, begin = sequence.steps[0]
 
         def keep(state: State) -> None:
-            sequence.state = None if step.end else state
+            self._set_state(sequence, None if step.end else state)
 
         job.answer.add_done_callback(lambda _: self._finish_first(sequence))
         if not job.is_wanted(time.monotonic()):
@@ -87,6 +89,9 @@ class Sequences:
         elif sequence.state is None and not step.start:
             self._room.leave(job)
             job.fail(self._unknown(step))
+        elif step.start and not step.end and self._state_bytes >= MAX_STATE_BYTES:
+            self._room.leave(job)
+            job.fail(self._full(f"{self._state_bytes} bytes of state, and the limit is {MAX_STATE_BYTES}"))
         else:
             begin(job, None if step.start else sequence.state, keep)
 
@@ -112,8 +117,16 @@ class Sequences:
         self._timer = asyncio.get_running_loop().call_later(wait, self._expire) if self._open else None
 
     def _forget(self, sequence_id: str) -> None:
-        del self._open[sequence_id]
+        self._set_state(self._open.pop(sequence_id), None)
         self._metrics.sequences -= 1
+
+    def _set_state(self, sequence: _Sequence, state: State | None) -> None:
+        nbytes = size_of(state.arrays) if state else 0
+        self._state_bytes += nbytes - sequence.nbytes
+        sequence.state, sequence.nbytes = state, nbytes
+
+    def _full(self, held: str) -> QueueFullError:
+        return QueueFullError(f"model {self._name!r} has {held}; end the sequences that are done with sequence_end")
 
     def _unknown(self, step: Step) -> InputError:
         return InputError(

@@ -111,3 +111,16 @@ def test_sequences_over_predict(repository, cache):
         assert server.post("m", [2], sequence_id=7).status_code == 400
         assert server.post("m", [2], sequence_start="true").status_code == 400
         assert server.metric("emeritus_sequences", model="m") == 1
+
+
+@asynchronous
+async def test_the_state_of_all_sequences_is_bounded_in_bytes(harness, monkeypatch):
+    monkeypatch.setattr("service.sequences.MAX_STATE_BYTES", 100 * TABLE[0].nbytes)
+    async with harness() as h:
+        await h.predict("m", [1] * 100, step=Step("wide", start=True))
+
+        with pytest.raises(QueueFullError, match="1200 bytes of state"):
+            await h.predict("m", [1], step=Step("b", start=True))
+
+        assert await h.predict("m", [2] * 100, step=Step("wide", end=True)) == expected(1, 2) * 100
+        assert await h.predict("m", [1], step=Step("b", start=True)) == expected(1)
