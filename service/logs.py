@@ -9,6 +9,7 @@ from typing import Any
 import orjson
 
 from model_store.errors import EmeritusError
+from service.errors import encodable
 
 FAILURES_PER_SECOND = 10
 MAX_FIELD_CHARS = 2000
@@ -41,6 +42,10 @@ class _TextFormatter(logging.Formatter):
         )
         return " ".join([self.formatTime(record), f"{record.levelname:<7}", printable(record.message), *pairs])
 
+    def formatException(self, ei: Any) -> str:
+        """Indented, since an exception's message may quote a caller."""
+        return "\n".join(f"  {printable(line)}" for line in super().formatException(ei).split("\n"))
+
 
 class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
@@ -51,7 +56,7 @@ class _JsonFormatter(logging.Formatter):
             **getattr(record, "fields", {}),
         }
         if record.exc_info:
-            line["traceback"] = self.formatException(record.exc_info).encode(errors="backslashreplace").decode()
+            line["traceback"] = encodable(self.formatException(record.exc_info))
         return orjson.dumps(line).decode()
 
 
