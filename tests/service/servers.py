@@ -7,12 +7,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
 import numpy as np
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 PATIENCE_S = 120
@@ -20,8 +21,25 @@ COMMAND = [sys.executable, "-m", "service.cli"]
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    return [_reserved_port() for _ in range(count)]
+
+
+def _reserved_port():
+    """Left in TIME_WAIT, so that for a minute it goes only to a server that asks for it by number."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()
+        return listener.getsockname()[1]
+
+
+@contextmanager
+def suspended(process):
+    process.suspend()
+    try:
+        wait_for(lambda: process.status() == psutil.STATUS_STOPPED)
+        yield
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
 
 
 def wait_for(condition, what="the condition"):

@@ -5,7 +5,7 @@ import pytest
 
 from model_store import InputError
 from service.costs import Costs
-from service.errors import AbandonedError, DeadlineError, QueueFullError
+from service.errors import DeadlineError, QueueFullError
 from service.pool import WorkerLost
 from tests.service.core.harness import asynchronous, until
 from tests.service.models import TABLE, write, write_affine, write_lookup
@@ -126,13 +126,13 @@ async def test_unwanted_requests_are_not_run_and_give_up_their_place(repository,
     async with harness(max_queue=3) as h:
         await h.block("m", rows(0))
         late = await h.send("m", rows(1), deadline=time.monotonic() + 0.01)
-        gone = await h.send("m", rows(2), gone=lambda: True)
-        (await h.send("m", rows(3))).cancel()
+        for value in (2, 3):
+            (await h.send("m", rows(value))).cancel()
         await until(late.done)
 
-        late, gone, wanted = await h.release([late, gone, await h.send("m", rows(4))])
+        late, wanted = await h.release([late, await h.send("m", rows(4))])
 
-        assert (type(late), type(gone), wanted) == (DeadlineError, AbandonedError, rows(9))
+        assert (type(late), wanted) == (DeadlineError, rows(9))
         assert h.pool.forwards == [rows(4)]
         assert h.core.metrics.of("m").dropped == 3
 

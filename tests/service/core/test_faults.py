@@ -4,6 +4,8 @@ import json
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import psutil
@@ -13,9 +15,11 @@ from tritonclient.utils import InferenceServerException
 
 from tests.service.core.load import load_on, over_grpc, over_http, same, scale_used
 from tests.service.models import TABLE, write_affine, write_counter, write_lookup, write_slow
-from tests.service.servers import serve, wait_for
+from tests.service.servers import serve, suspended, wait_for
 
 X = np.float32([[1, 2, 3]])
+ONE_WORKER = ("--isolation", "process", "--workers", 1)
+PADDINGS = (0,)
 
 
 def raw_request(server, head, body=b""):
@@ -24,29 +28,34 @@ def raw_request(server, head, body=b""):
     return connection
 
 
-def the_worker_is_busy(server, threads):
-    """Send `slow` a long request, and give its future once it is running."""
-    before = psutil.Process(server.process.pid).cpu_times().user
-    answer = threads.submit(server.predict, "slow", X.repeat(60, 0))
-    wait_for(lambda: psutil.Process(server.process.pid).cpu_times().user > before + 0.15 or answer.done())
-    return answer
+@contextmanager
+def worker_held(server):
+    """Keep the only worker stuck in a forward of `m`, so that all later requests wait, however slow the machine."""
+    (worker,) = psutil.Process(server.process.pid).children()
+    server.predict("m", X)
+    with suspended(worker):
+        assert server.post("m", X, headers={"X-Timeout-Ms": "1000"}).status_code == 504
+        yield
+
+
+def wait_for_queue(server, depth):
+    wait_for(lambda: server.metric("emeritus_queue_depth") == depth, f"{depth} requests to wait")
 
 
 def test_sigterm_answers_all_that_was_accepted(repository, cache):
-    write_slow(repository / "slow")
-    with serve(repository, "--cache-dir", cache, "--workers", 1) as server, ThreadPoolExecutor(9) as threads:
-        callers = [connect(server, "slow")[1] for connect in (over_http, over_grpc) * 4]
-        long = the_worker_is_busy(server, threads)
-        answers = [threads.submit(call, X * index) for index, call in enumerate(callers)]
-        wait_for(lambda: server.metric("emeritus_queue_depth") == 8)
+    write_affine(repository / "m")
+    with serve(repository, "--cache-dir", cache, *ONE_WORKER) as server, ThreadPoolExecutor(8) as threads:
+        callers = [connect(server, "m")[1] for connect in (over_http, over_grpc) * 4]
+        with worker_held(server):
+            answers = [threads.submit(call, X * index) for index, call in enumerate(callers)]
+            wait_for_queue(server, 8)
 
-        server.process.terminate()
+            server.process.terminate()
 
-        server.wait_for_log("stopping")
-        assert server.http.get("/health/ready").status_code == 503
-        assert server.post("slow", X).status_code == 503
-        np.testing.assert_array_equal(long.result(), X.repeat(60, 0))
-        np.testing.assert_array_equal([answer.result() for answer in answers], [X * index for index in range(8)])
+            server.wait_for_log("stopping")
+            assert server.http.get("/health/ready").status_code == 503
+            assert server.post("m", X).status_code == 503
+        np.testing.assert_array_equal([answer.result() for answer in answers], [X * n * 2 + 1 for n in range(8)])
         assert server.process.wait() == 0
 
 
@@ -80,11 +89,13 @@ def test_25_reloads_under_load_lose_nothing(repository, cache):
 def test_a_killed_worker_loses_no_request_and_no_state(repository, cache):
     write_slow(repository / "slow", rounds=10)
     write_counter(repository / "counter")
-    with serve(repository, "--cache-dir", cache, "--isolation", "process", "--workers", 2) as server:
+    with serve(repository, "--cache-dir", cache, "--isolation", "process", "--workers", 2, "--max-batch", 1) as server:
         server.predict("counter", [1], sequence_id=1, sequence_start="true")
         with load_on(server, "slow", same, callers=6) as load:
             for worker in psutil.Process(server.process.pid).children():
-                worker.kill()
+                with suspended(worker):  # So that it is sure to die with a request in hand.
+                    load.wait_for_more()
+                    worker.kill()
                 load.wait_for_more()
 
         assert set(load.outcomes) == {"right"}
@@ -131,52 +142,67 @@ def test_sigkill_during_a_conversion_leaves_no_half_entry(repository, tmp_path):
 @pytest.fixture(scope="module")
 def one_worker(tmp_path_factory, cache):
     repository = tmp_path_factory.mktemp("models")
-    write_slow(repository / "slow")
+    write_affine(repository / "m")
+    write_affine(repository / "waiting")
     write_lookup(repository / "lookup")
-    with serve(repository, "--cache-dir", cache, "--workers", 1, "--max-queue", 8) as server:
+    with serve(repository, "--cache-dir", cache, *ONE_WORKER, "--max-queue", 8) as server:
         yield server
 
 
 def test_a_bad_request_among_good_ones_fails_alone(one_worker):
-    indices = [1, 2, 10, 3, 4, 2**40, 5]
-    with ThreadPoolExecutor(8) as threads:
-        the_worker_is_busy(one_worker, threads)
-        replies = list(threads.map(lambda index: one_worker.post("lookup", [index]), indices))
+    server, indices = one_worker, [1, 2, 10, 3, 4, 2**40, 5]
+    with ThreadPoolExecutor(7) as threads, worker_held(server):
+        answers = threads.map(lambda index: server.post("lookup", [index]), indices)
+        wait_for_queue(server, 7)
+    replies = list(answers)
 
     assert [reply.status_code for reply in replies] == [200, 200, 400, 200, 200, 400, 200]
-    answers = [reply.json()["outputs"]["y"][0] for reply in replies if reply.status_code == 200]
-    np.testing.assert_array_equal(answers, TABLE[1:6])
+    rows = [reply.json()["outputs"]["y"][0] for reply in replies if reply.status_code == 200]
+    np.testing.assert_array_equal(rows, TABLE[1:6])
+
+
+def abandon(server, padding):
+    """Send a whole request, wait until it is queued, and leave."""
+    body = json.dumps({"inputs": X.tolist()}).encode() + b" " * padding
+    waiting = server.metric("emeritus_queue_depth")
+    with raw_request(server, f"POST /models/waiting/predict HTTP/1.1\r\nContent-Length: {len(body)}") as connection:
+        with suspended(psutil.Process(server.process.pid)):
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+            connection.sendall(body)
+        wait_for_queue(server, waiting + 1)
 
 
 def test_abandoned_and_expired_requests_are_not_run(one_worker):
-    server, body = one_worker, json.dumps({"inputs": X.tolist()}).encode()
-    forwards = server.metric("emeritus_forwards_total", model="slow")
+    server = one_worker
+    counted = partial(server.metric, model="waiting")
+    before = counted("emeritus_forwards_total")
     tensor = triton.InferInput("x", X.shape, "FP32").set_data_from_numpy(X)
-    with ThreadPoolExecutor(1) as threads, triton.InferenceServerClient(server.grpc_address) as client:
-        the_worker_is_busy(server, threads)
-        assert server.post("slow", X, headers={"X-Timeout-Ms": "20"}).status_code == 504
+    with triton.InferenceServerClient(server.grpc_address) as client, worker_held(server):
+        for padding in PADDINGS:
+            abandon(server, padding)
+        call = client.async_infer("waiting", [tensor], lambda result, error: None)
+        wait_for_queue(server, len(PADDINGS) + 1)
+        call.cancel()
+        wait_for(lambda: counted("emeritus_requests_total", status="499") == len(PADDINGS), "callers to be missed")
+        wait_for(lambda: counted("emeritus_requests_total", status="CANCELLED") == 1)
+        assert server.post("waiting", X, headers={"X-Timeout-Ms": "20"}).status_code == 504
         with pytest.raises(InferenceServerException, match="DEADLINE_EXCEEDED"):
-            client.infer("slow", [tensor], client_timeout=0.05)
-        waiting = server.metric("emeritus_queue_depth")
-        call = client.async_infer("slow", [tensor], lambda result, error: None)
-        with raw_request(server, f"POST /models/slow/predict HTTP/1.1\r\nContent-Length: {len(body)}", body):
-            wait_for(lambda: server.metric("emeritus_queue_depth") >= waiting + 2)
-            call.cancel()
+            client.infer("waiting", [tensor], client_timeout=0.05)
+        assert server.post("waiting", X, headers={"X-Timeout-Ms": "200"}).status_code == 504
 
-    np.testing.assert_array_equal(server.predict("slow", X), X)
-    assert server.metric("emeritus_forwards_total", model="slow") == forwards + 2
+    np.testing.assert_array_equal(server.predict("waiting", X), X * 2 + 1)
+    assert counted("emeritus_forwards_total") == before + 1
     assert server.metric("emeritus_queue_depth") == 0
 
 
 def test_a_full_queue_answers_429_and_holds_up_nothing_else(one_worker):
     server = one_worker
-    with ThreadPoolExecutor(9) as threads:
-        the_worker_is_busy(server, threads)
-        waiting = [threads.submit(server.predict, "slow", X) for _ in range(8)]
-        wait_for(lambda: server.metric("emeritus_queue_depth") == 8)
+    with ThreadPoolExecutor(8) as threads, worker_held(server):
+        waiting = [threads.submit(server.predict, "m", X) for _ in range(8)]
+        wait_for_queue(server, 8)
 
-        refusal = server.post("slow", X)
+        refusal = server.post("m", X)
 
         assert (refusal.status_code, "retry-after" in refusal.headers) == (429, True)
         assert server.http.get("/health/ready").status_code == 200
-        np.testing.assert_array_equal([answer.result() for answer in waiting], [X] * 8)
+    np.testing.assert_array_equal([answer.result() for answer in waiting], [X * 2 + 1] * 8)

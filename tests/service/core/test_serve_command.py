@@ -2,16 +2,16 @@ import json
 import re
 import socket
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from model_store.source import EXAMPLES
 from service.config import Settings
 from tests.service.models import write_affine
-from tests.service.servers import COMMAND, clean_environment, serve
+from tests.service.servers import COMMAND, clean_environment, serve, suspended
 
 
 def paste_curl_line(server, **variables):
@@ -48,12 +48,12 @@ def test_concurrent_callers_of_the_examples_get_the_recorded_answers_from_shared
         with connection, connection.makefile("rb") as reply:
             return next(iter(json.loads(reply.read().partition(b"\r\n\r\n")[2])["outputs"].values()))[0]
 
-    forwards = examples.metric("emeritus_forwards_total", model=name)
     connections = [send(index % 10) for index in range(60)]
-    for connection in connections:
-        connection.sendall(b"}")
-    with ThreadPoolExecutor(1) as threads:
-        answers = list(threads.map(receive, connections))
+    forwards = examples.metric("emeritus_forwards_total", model=name)
+    with suspended(psutil.Process(examples.process.pid)):
+        for connection in connections:
+            connection.sendall(b"}")
+    answers = list(map(receive, connections))
 
     np.testing.assert_allclose(answers, np.tile(y, (6, 1)), atol=1e-5)
     assert examples.metric("emeritus_forwards_total", model=name) - forwards < 60
