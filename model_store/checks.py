@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from model_store.config import MAX_RANK
+from model_store.config import MAX_RANK, MAX_SIZE
 from model_store.errors import InputError, LimitError, ShapeError
 from model_store.plans import Survey
 from model_store.tensors import DATATYPES, Array, Shape, TensorSpec, numbered_names
@@ -31,6 +31,8 @@ def check_shape(spec: TensorSpec, shape: Shape) -> None:
         raise ShapeError(f"input {spec.name!r} has {len(shape)} axes, expected at most {MAX_RANK}")
     if shape and min(shape) < 1:
         raise ShapeError(f"input {spec.name!r} has shape {list(shape)}, expected every size to be at least 1")
+    if shape and max(shape) > MAX_SIZE:
+        raise LimitError(f"input {spec.name!r} has an axis longer than the limit of {MAX_SIZE}")
     if not spec.accepts(shape):
         raise ShapeError(f"input {spec.name!r} has shape {list(shape)}, expected {list(spec.shape or ())}")
 

@@ -12,6 +12,7 @@ from model_store.tensors import DTYPES
 
 MAX_CONFIG_BYTES = 1 << 20
 MAX_RANK = 32
+MAX_SIZE = (1 << 31) - 1
 
 _AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
@@ -71,8 +72,8 @@ class InputConfig(_Table):
     @field_validator("shape")
     @classmethod
     def _sizes_or_free(cls, shape: tuple[int, ...] | None) -> tuple[int, ...] | None:
-        if shape is not None and not all(size == -1 or 0 < size < 1 << 31 for size in shape):
-            raise ValueError(f"got {list(shape)}, expected sizes from 1 to {(1 << 31) - 1}, or -1 for a free axis")
+        if shape is not None and not all(size == -1 or 0 < size <= MAX_SIZE for size in shape):
+            raise ValueError(f"got {list(shape)}, expected sizes from 1 to {MAX_SIZE}, or -1 for a free axis")
         return shape
 
 

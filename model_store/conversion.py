@@ -1,27 +1,25 @@
 """Lowers one model's adapter: for the most general inputs that it can, and for a request's own."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from model_store.config import InputConfig
-from model_store.errors import ConfigError, EmeritusError, ModelError, ShapeError, UnsupportedError
+from model_store.declaring import RANKS, Specs, check_state, declare, rank_guesses, state_guesses
+from model_store.errors import ConfigError, ModelError, ShapeError, UnsupportedError
 from model_store.graph.builder import Builder
 from model_store.graph.finish import finish, required_shapes
 from model_store.graph.network import Network
 from model_store.graph.sizes import NeedsSize
+from model_store.lowerings import LOWERINGS, Plugins
 from model_store.plans import Lowered, Plan, Recipe, Survey
 from model_store.source import Source
-from model_store.tensors import FREE, Shape, TensorSpec, numbered_names
+from model_store.tensors import FREE, Shape, Signature, TensorSpec, filled
 
-Specs = tuple[TensorSpec, ...]
-
-_RANKS = (2, 3, 4, 5, 1)
 # Where no rank can batch, the likeliest to have been a batch all the same.
 _UNPROVEN_RANKS = (4, 3, 2, 5, 1)
-_TRIAL_SIZES = (224, 256, 32, 7)
+_TRIAL_SIZES = (224, 256, 32, 96, 112, 128, 28, 7)
 _MAX_REMEMBERED = 256
 
 
@@ -37,18 +35,24 @@ class _Fit(NamedTuple):
 
     inputs: Specs
     required: Mapping[str, Shape]
-    general: Lowered | None
-    example: Lowered | None
+    general: Lowered | None = None
+    example: Lowered | None = None
+    batch_obstacle: str | None = "its input shapes are not known yet"
 
 
 class Converter:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, plugins: Plugins | None = None) -> None:
+        """`plugins` defaults to those that are registered now."""
         self._config = config = source.config
-        self.adapter = source.format.open(source.model_files, config)
+        self._lowerings = LOWERINGS[source.format.name]
+        self._plugins = dict(self._lowerings.plugged) if plugins is None else plugins
+        with self._lowerings.holding(self._plugins):
+            self.adapter = source.format.open(source.model_files, config)
         self._state = config.state or tuple(self.adapter.states)
         self._stateful = config.stateful or bool(self._state)
-        self._suggested = _declare(self.adapter.inputs, config.inputs, self.adapter.names_inputs)
+        self._suggested = declare(self.adapter.inputs, config.inputs, self.adapter.names_inputs)
         self._declared = tuple(spec.unpin() for spec in self._suggested)
+        check_state(self._state, self._declared, config.inputs)
         self._last: tuple[Recipe, Network] | None = None
         self._tried: dict[tuple[Specs, bool], Lowered | None] = {}
 
@@ -60,7 +64,8 @@ class Converter:
     def _lower(self, recipe: Recipe) -> Network:
         b = Builder(recipe.inputs, stateful=self._stateful, shared_rows=recipe.shared_rows)
         try:
-            return finish(b, self.adapter.lower(b, b.inputs), self._state)
+            with self._lowerings.holding(self._plugins):
+                return finish(b, self.adapter.lower(b, b.inputs), self._state)
         except NeedsSize as error:
             if all(FREE not in (spec.shape or ()) for spec in recipe.inputs):
                 where = f"{b.layers[-1]}" if b.layers else "a layer"
@@ -77,14 +82,13 @@ class Converter:
             network = self._lower(recipe)
             network = replace(network, signature=replace(network.signature, batch_obstacle=obstacle))
         self._last = recipe, network
-        return Lowered(recipe=recipe, signature=network.signature), network
+        return _summary(recipe, network), network
 
     # Before any request
 
     def survey(self) -> Survey:
         fit = self._best_fit()
         hidden = {name for name, _ in self._state}
-        sized = {pair.input.name: pair.input for pair in fit.general.signature.states} if fit.general else {}
         if fit.general:
             outputs = fit.general.signature.outputs
         elif fit.example:
@@ -101,7 +105,10 @@ class Converter:
             usual_shapes=self._usual_shapes(fit.required),
             general=fit.general,
             example=fit.example,
-            state_inputs=tuple(sized.get(spec.name, spec) for spec in fit.inputs if spec.name in hidden),
+            batch_obstacle=fit.batch_obstacle,
+            state_inputs=tuple(
+                replace(spec, shape=fit.required.get(spec.name)) for spec in fit.inputs if spec.name in hidden
+            ),
             stateful=self._stateful,
         )
 
@@ -122,7 +129,7 @@ class Converter:
             except ShapeError as error:
                 raise (ConfigError if self._config.inputs else ModelError)(str(error)) from error
         fits, refusal = [], None
-        for inputs in _rank_guesses(self._declared):
+        for inputs in rank_guesses(self._declared):
             try:
                 fits.append(fit := self._fit(inputs))
             except ShapeError:
@@ -130,39 +137,51 @@ class Converter:
             except ModelError as error:
                 refusal = refusal or error
                 continue
-            if fit.example and fit.example.signature.batchable:
+            if fit.batch_obstacle is None:
                 return fit
-        if refusal and not any(fit.example for fit in fits):
+        fitting = {len(fit.inputs[0].shape or ()) for fit in fits if fit.example}
+        if refusal and not fitting:
             raise refusal
+        # Layers that take any rank say nothing for a picture.
+        ranks = RANKS if fitting >= {2, 5} else _UNPROVEN_RANKS
 
         def merit(fit: _Fit) -> tuple[bool, int]:
             rank = len(fit.inputs[0].shape or ())
-            return not fit.example, _UNPROVEN_RANKS.index(rank) if rank in _RANKS else 0
+            return not fit.example, ranks.index(rank) if rank in ranks else 0
 
-        return min(fits, key=merit, default=_Fit(self._declared, {}, None, None))
+        return min(fits, key=merit, default=_Fit(self._declared, {}))
 
     def _fit(self, inputs: Specs) -> _Fit:
         try:
             general, network = self._lower_free(inputs)
         except _SizesNeeded as needed:
-            return _Fit(inputs, needed.required, None, self._trial(inputs, self._usual_shapes(needed.required)))
-        return _Fit(inputs, network.required_shapes, general, general)
+            if example := self._trial(inputs, self._usual_shapes(needed.required)):
+                return _Fit(inputs, needed.required, None, example, example.signature.batch_obstacle)
+            return _Fit(inputs, needed.required)
+        obstacle, usual = general.signature.batch_obstacle, self._usual_shapes(network.required_shapes)
+        # A Reshape to rows of a stated width keeps them apart only at the size that it was written for.
+        sized = tuple(spec.pin((spec.shape or ())[:1] + usual[spec.name][1:]) for spec in inputs)
+        if obstacle and sized != inputs and (lowered := self._attempt(sized, shared_rows=True)):
+            obstacle, self._last = lowered.signature.batch_obstacle, (general.recipe, network)
+        return _Fit(inputs, network.required_shapes, general, general, obstacle)
 
     def _trial(self, inputs: Specs, usual: Mapping[str, Shape]) -> Lowered | None:
         """A lowering for made-up sizes, which shows the outputs and any refusal that lies deeper in the network."""
 
         def pinned(rows: int, size: int) -> Specs:
-            return tuple(
-                spec.pin(
-                    [known if known != FREE else size if axis else rows for axis, known in enumerate(usual[spec.name])]
-                )
-                for spec in inputs
-            )
+            return tuple(spec.pin(filled(usual[spec.name], rows, size)) for spec in inputs)
 
-        for trial in dict.fromkeys(pinned(rows, size) for size in _TRIAL_SIZES for rows in (FREE, 1)):
-            with suppress(_SizesNeeded, ShapeError):
-                return self._lower_free(trial)[0]
-        return None
+        first = None
+        for any_rows, one_row in dict.fromkeys((pinned(FREE, size), pinned(1, size)) for size in _TRIAL_SIZES):
+            with suppress(ShapeError):
+                try:
+                    lowered = self._lower_free(any_rows)[0]
+                except _SizesNeeded:
+                    lowered = self._lower_free(one_row)[0]
+                if not lowered.unusual:
+                    return lowered
+                first = first or lowered
+        return first
 
     # For one request
 
@@ -170,25 +189,22 @@ class Converter:
         """Lower for real sizes, which checks every one of them. Explicit state gets the sizes that fit."""
         if not state_inputs:
             return self._measure(inputs)
-        failure: EmeritusError | None = None
-        for rows in dict.fromkeys([*(inputs[0].shape or ()), 1]):
-            given = {spec.name: spec for spec in inputs}
-            for spec in state_inputs:
-                if spec.shape is None:
-                    raise ConfigError(f"state: declare the shape of {spec.name!r} under [[inputs]] in model.toml")
-                declared = next(item for item in self._declared if item.name == spec.name)
-                given[spec.name] = declared.pin([rows if size == FREE else size for size in spec.shape])
+        given, failures = {spec.name: spec for spec in inputs}, {}
+        guesses = state_guesses(state_inputs, inputs[0].shape or ())
+        # Smallest first: state that is too small cannot be fed back, but state that is too large may broadcast.
+        for guess in sorted(guesses, key=lambda guess: sum(math.prod(shape) for _, shape in guess)):
+            states = dict(guess)
             try:
-                return self._measure(tuple(given[spec.name] for spec in self._declared))
+                return self._measure(
+                    tuple(given.get(spec.name) or spec.pin(states[spec.name]) for spec in self._declared)
+                )
             except ShapeError as error:
-                failure = failure or error
-        assert failure is not None
-        raise failure
+                failures[guess] = error
+        raise failures[guesses[0]]
 
     def _measure(self, inputs: Specs) -> Lowered:
         recipe = Recipe(inputs=inputs)
-        network = self._lower(recipe)
-        return Lowered(recipe=recipe, signature=network.signature, unusual=network.unusual)
+        return _summary(recipe, self._lower(recipe))
 
     def plan(self, exact: Lowered) -> Plan:
         """The most general lowering that runs these inputs, unless a narrower one can batch where it cannot."""
@@ -197,7 +213,8 @@ class Converter:
         choices = (tuple(spec.unpin() for spec in inputs), tuple(spec.unpin(only=0) for spec in inputs))
         found = []
         for choice in dict.fromkeys(choices[exact.unusual :]):
-            if lowered := self._attempt(choice, shared_rows=len(rows) <= 1):
+            lowered = self._attempt(choice, shared_rows=len(rows) <= 1)
+            if lowered and _gives_the_same(lowered.signature, exact.signature):
                 found.append(lowered)
                 if lowered.signature.batchable:
                     break
@@ -216,44 +233,19 @@ class Converter:
             if len(self._tried) >= _MAX_REMEMBERED:
                 self._tried.clear()
             self._tried[key] = None
-            with suppress(_SizesNeeded, ShapeError, UnsupportedError):
+            with suppress(_SizesNeeded, ShapeError, ModelError):
                 self._tried[key] = self._lower_free(inputs)[0] if shared_rows else self._measure(inputs)
         return self._tried[key]
 
 
-def _declare(stated: Sequence[TensorSpec], configured: Sequence[InputConfig], names_inputs: bool) -> Specs:
-    """The files' inputs, with what `model.toml` says of them."""
-    if configured and not names_inputs:
-        names = numbered_names("input", len(configured))
-        if not {item.name for item in configured} <= {spec.name for spec in stated}:
-            stated = [TensorSpec(item.name or name) for item, name in zip(configured, names, strict=True)]
-    specs = {spec.name: spec for spec in stated}
-    seen = set()
-    for position, item in enumerate(configured):
-        name = item.name or (stated[position].name if position < len(stated) else f"number {position + 1}")
-        if name not in specs:
-            raise ConfigError(f"[[inputs]]: the model has no input {name!r}; its inputs are {', '.join(specs)}")
-        if name in seen:
-            raise ConfigError(f"[[inputs]]: {name!r} is declared twice")
-        seen.add(name)
-        spec = replace(specs[name], datatype=item.datatype or specs[name].datatype)
-        if item.shape is not None:
-            spec = replace(spec, shape=item.shape, pinned=())
-            if (suggested := specs[name].shape) is not None and len(suggested) == len(item.shape):
-                spec = spec.pin([old if new == FREE else new for old, new in zip(suggested, item.shape, strict=True)])
-        specs[name] = spec
-    return tuple(specs.values())
+def _summary(recipe: Recipe, network: Network) -> Lowered:
+    return Lowered(recipe=recipe, signature=network.signature, unusual=network.unusual)
 
 
-def _rank_guesses(declared: Specs) -> Iterator[Specs]:
-    unknown = [spec.name for spec in declared if spec.shape is None]
-    if len(unknown) <= 3:
-        guesses = sorted(itertools.product(_RANKS, repeat=len(unknown)), key=lambda ranks: len(set(ranks)))
-    else:
-        # A long list is one input and its states.
-        guesses = [(first, *[rest] * (len(unknown) - 1)) for rest in _RANKS for first in _RANKS]
-    for guess in guesses:
-        ranks = dict(zip(unknown, guess, strict=True))
-        yield tuple(
-            replace(spec, shape=(FREE,) * ranks[spec.name]) if spec.name in ranks else spec for spec in declared
-        )
+def _gives_the_same(free: Signature, exact: Signature) -> bool:
+    """Whether a lowering with free axes can have the outputs and the state that real sizes gave."""
+    ours, theirs = ((*signature.outputs, *(pair.input for pair in signature.states)) for signature in (free, exact))
+    return len(ours) == len(theirs) and all(
+        (one.name, one.datatype) == (other.name, other.datatype) and (other.shape is None or one.accepts(other.shape))
+        for one, other in zip(ours, theirs, strict=True)
+    )

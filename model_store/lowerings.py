@@ -6,11 +6,13 @@ import importlib.metadata
 import inspect
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
 from model_store.errors import ConfigError
 from model_store.formats import FORMATS
@@ -21,13 +23,35 @@ F = TypeVar("F", bound=Lowering)
 ENTRY_POINT_GROUP = "emeritus.plugins"
 
 
+class Plugin(NamedTuple):
+    lowering: Lowering
+    identity: str
+    """Changes whenever the lowering might, so that no stale conversion is reused."""
+
+
+Plugins = Mapping[str, Plugin]
+
+
 @dataclass
 class Lowerings:
     """The lowerings of one format. A user's takes the place of ours."""
 
     builtin: dict[str, Lowering] = field(default_factory=dict)
-    plugged: dict[str, Lowering] = field(default_factory=dict)
-    identities: dict[str, str] = field(default_factory=dict)
+    registered: dict[str, Plugin] = field(default_factory=dict)
+    _held: ContextVar[Plugins] = field(default_factory=lambda: ContextVar("plugins"))
+
+    @property
+    def plugged(self) -> Plugins:
+        return self._held.get(self.registered)
+
+    @contextmanager
+    def holding(self, plugins: Plugins) -> Iterator[None]:
+        """A model is lowered again for new shapes, and must keep the plugins that it was loaded with."""
+        token = self._held.set(plugins)
+        try:
+            yield
+        finally:
+            self._held.reset(token)
 
     def lowers(self, *layer_types: str) -> Callable[[F], F]:
         def register(function: F) -> F:
@@ -40,7 +64,8 @@ class Lowerings:
         return layer_type in self.plugged or layer_type in self.builtin
 
     def __getitem__(self, layer_type: str) -> Lowering:
-        return self.plugged.get(layer_type) or self.builtin[layer_type]
+        plugin = self.plugged.get(layer_type)
+        return plugin.lowering if plugin else self.builtin[layer_type]
 
     def describe_unknown(self, layers: Iterable[tuple[str, str]]) -> str | None:
         """The cause for refusing `(name, type)` layers, or None when every type has a lowering."""
@@ -62,8 +87,7 @@ class Lowerings:
         )
 
     def fingerprint(self) -> list[tuple[str, str]]:
-        """Changes whenever a user's lowering might, so that no stale conversion is reused."""
-        return sorted(self.identities.items())
+        return sorted((layer_type, plugin.identity) for layer_type, plugin in self.plugged.items())
 
 
 LOWERINGS = {name: Lowerings() for name in FORMATS}
@@ -77,10 +101,12 @@ def _lowerings_of(format: str) -> Lowerings:
 
 def _identity(function: Lowering) -> str:
     # Only a plain function in a file can be known again by another process.
-    if inspect.isfunction(function) and "<" not in function.__qualname__:
-        source = Path(function.__code__.co_filename)
-        if source.is_file():
-            return f"{function.__qualname__} {hashlib.sha256(source.read_bytes()).hexdigest()}"
+    if inspect.isfunction(function) and not function.__closure__:
+        code, defaults = function.__code__, (function.__defaults__, function.__kwdefaults__)
+        # A script's globals follow its arguments, which its text does not show.
+        if function.__module__ != "__main__" and "<" not in code.co_qualname and Path(code.co_filename).is_file():
+            text = Path(code.co_filename).read_bytes()
+            return hashlib.sha256(text + repr((code.co_firstlineno, defaults)).encode()).hexdigest()
     return uuid.uuid4().hex
 
 
@@ -93,19 +119,17 @@ def register_layer(format: str, layer_type: str, lowering: F | None = None) -> F
     lowerings = _lowerings_of(format)
 
     def register(function: F) -> F:
-        lowerings.plugged[layer_type] = function
-        lowerings.identities[layer_type] = _identity(function)
+        lowerings.registered[layer_type] = Plugin(function, _identity(function))
         return function
 
     return register if lowering is None else register(lowering)
 
 
 def unregister_layer(format: str, layer_type: str) -> None:
-    """Undo `register_layer`. Our own lowering, if there is one, applies again."""
+    """Undo `register_layer`, for the models loaded from now on. Our own lowering, if there is one, applies again."""
     lowerings = _lowerings_of(format)
-    if lowerings.plugged.pop(layer_type, None) is None:
+    if lowerings.registered.pop(layer_type, None) is None:
         raise ConfigError(f"no {format} layer {layer_type!r} has been registered")
-    del lowerings.identities[layer_type]
 
 
 def supported_layers(format: str) -> list[str]:

@@ -24,7 +24,7 @@ from model_store.programs import Programs
 from model_store.reference import check_reference
 from model_store.sequences import Sequence as StepSequence
 from model_store.source import Source, SourceLike, open_source
-from model_store.tensors import FREE, Array, Shape, TensorSpec
+from model_store.tensors import FREE, Array, Shape
 
 if TYPE_CHECKING:
     from model_store.adapter import Adapter
@@ -70,9 +70,11 @@ class Model:
         self.program = self._programs.general
         """The program for every shape of `inputs`, if there is one."""
         example = survey.example
-        self.batch_obstacle = example.signature.batch_obstacle if example else "its input shapes are not known yet"
+        self.batch_obstacle = survey.batch_obstacle
         self.batchable = self.batch_obstacle is None
         self.notes = example.signature.notes if example else ()
+        if self.stateful and example and not example.signature.states:
+            self.notes += ("stateful is set, but no layer keeps state; pair inputs with outputs in `state`",)
         self.labels, remarks = labels_for(source, self.outputs)
         self.notes += remarks
         self.pictures = Pictures(source, self.inputs, self.usual_shapes)
@@ -117,8 +119,8 @@ class Model:
         arrays = self.check({name: _as_array(name, value) for name, value in named.items()}, lenient=True)
         program = self.program_for(arrays)
         start = self.initial_state(arrays)
-        if state is not None and any(state[name].shape != zeros.shape for name, zeros in start.items()):
-            raise InputError("this step has another batch size than the steps before it; start a new sequence")
+        if state is not None and _shapes(state) != _shapes(start):
+            raise InputError("this step has another batch size or shape than the steps before it; start a new sequence")
         with self._session_lock:
             if program not in self._sessions:
                 self._sessions[program] = runtime.Session(program, self.device)
@@ -146,7 +148,10 @@ class Model:
 
     def predictions(self, outputs: Mapping[str, Array], top: int = 5) -> list[list[dict[str, Any]]]:
         """For each row, the best classes of the first output that has a score for each label. Empty if none has."""
-        return best_classes(outputs.values(), self.labels or (), top, self.config.applies_softmax)
+        # One number for each row is no vector of scores, even in a batch with as many rows as labels.
+        one_each = {spec.name for spec in self.outputs if self.batchable and spec.shape == (FREE,)}
+        scores = (array for name, array in outputs.items() if name not in one_each)
+        return best_classes(scores, self.labels or (), top, self.config.applies_softmax)
 
     def encode_picture(self, input_name: str, data: bytes) -> Array:
         """An encoded picture as a batch of one, prepared as `[inputs.image]` says."""
@@ -175,14 +180,14 @@ class Model:
 
     def program_for(self, checked: Mapping[str, Array]) -> Program:
         """Shapes not seen before are checked against every layer, and may be converted for."""
-        program = self._programs.program({name: array.shape for name, array in checked.items()})
+        program = self._programs.program(_shapes(checked))
         self.outputs = self.outputs or tuple(replace(spec, shape=None) for spec in program.signature.outputs)
         return program
 
     def initial_state(self, checked: Mapping[str, Array]) -> dict[str, Array]:
         if not self.stateful:
             return {}
-        plan = self._programs.plan({name: array.shape for name, array in checked.items()})
+        plan = self._programs.plan(_shapes(checked))
         rows = next(iter(checked.values())).shape[:1] if plan.batchable else ()
         return {spec.name: np.zeros(rows + (spec.shape or ())[len(rows) :], spec.dtype) for spec in plan.states}
 
@@ -199,12 +204,16 @@ class Model:
         return checked
 
     def _needs_shapes(self, reason: str) -> ConfigError:
-        def lines(spec: TensorSpec) -> str:
-            shape = list(self.usual_shapes.get(spec.name, (FREE, 3, 224, 224)))
-            return f"[[inputs]]\nname = {json.dumps(spec.name)}\nshape = {shape}"
-
-        tables = "\n".join(map(lines, self.inputs))
+        example = self._survey.example
+        tables = "\n".join(
+            f"[[inputs]]\nname = {json.dumps(spec.name)}\nshape = {list(spec.shape or (FREE, 3, 224, 224))}"
+            for spec in (example.recipe.inputs if example else self.inputs)
+        )
         return ConfigError(f"{reason}; add these lines to model.toml, with the real sizes:\n{tables}")
+
+
+def _shapes(arrays: Mapping[str, Array]) -> dict[str, Shape]:
+    return {name: array.shape for name, array in arrays.items()}
 
 
 def _as_array(name: str, value: ArrayLike) -> Array:

@@ -39,6 +39,8 @@ class Survey(_Fact):
     """The lowering that takes every shape of `inputs`, if one does."""
     example: Lowered | None
     """`general`, or else a lowering for sizes that happen to fit."""
+    batch_obstacle: str | None
+    """For inputs of the usual sizes. Requests of other sizes get a verdict of their own."""
     state_inputs: tuple[TensorSpec, ...] = ()
     stateful: bool
 

@@ -58,7 +58,10 @@ class Programs:
         load_installed_plugins()
         self._source, self._device, self._cache = source, device, cache
         settings = source.config.model_dump_json(exclude={"labels", "softmax", "device", "output_image"})
-        self._key = f"{source.digest} {settings} {LOWERINGS[source.format.name].fingerprint()}"
+        lowerings = LOWERINGS[source.format.name]
+        self._plugins = dict(lowerings.plugged)
+        with lowerings.holding(self._plugins):
+            self._key = f"{source.digest} {settings} {lowerings.fingerprint()}"
         self._lock = threading.RLock()
         self._measured: _Recent[Lowered] = _Recent(MAX_SHAPES)
         self._plans: _Recent[tuple[Plan, str]] = _Recent(MAX_SHAPES)
@@ -74,7 +77,7 @@ class Programs:
     def converter(self) -> "Converter":
         from model_store.conversion import Converter
 
-        return Converter(self._source)
+        return Converter(self._source, self._plugins)
 
     @property
     def nbytes(self) -> int:
@@ -158,7 +161,8 @@ def _any_rows(shapes: Shapes) -> Shapes | None:
 def _plan_of(general: Lowered) -> Plan | None:
     """Where only the batch axis is free, the general lowering has checked every size already."""
     signature = general.signature
-    if signature.row_bytes is None:
+    fixed = all(FREE not in (spec.shape or ()) for spec in general.recipe.inputs)
+    if signature.row_bytes is None or not (signature.batchable or fixed):
         return None
     states = tuple(pair.input for pair in signature.states)
     return Plan(recipe=general.recipe, batchable=signature.batchable, states=states, row_bytes=signature.row_bytes)

@@ -32,6 +32,11 @@ def numbered_names(stem: str, count: int) -> list[str]:
     return [stem] if count == 1 else [f"{stem}{index}" for index in range(count)]
 
 
+def filled(shape: Shape, rows: int, size: int) -> Shape:
+    """With `rows` for a free axis 0, and `size` for every other free axis."""
+    return tuple(known if known != FREE else size if axis else rows for axis, known in enumerate(shape))
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     """One input or output."""

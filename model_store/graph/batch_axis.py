@@ -10,16 +10,16 @@ import onnx_ir as ir
 
 from model_store.errors import UnsupportedError
 from model_store.graph.builder import CHECK_PREFIX
-from model_store.graph.known import known
+from model_store.graph.known import RANDOM, known
 from model_store.graph.row_rules import RULES
 from model_store.graph.rows import Fact, Mixed, Plain, Rows, Unproven, Use, need
 from model_store.graph.sizes import BATCH, Free, Value, depends_on_batch, expr_of, same, sizes_of
 
-_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-
 
 def batch_obstacle(graph: ir.Graph) -> str | None:
     """Why rows of different requests may not be joined, or None when that is proven safe."""
+    if not graph.inputs:
+        return "it has no inputs"
     for value in graph.inputs:
         first, *others = sizes_of(value) or (1,)
         if not same(first, BATCH) or any(map(depends_on_batch, others)):
@@ -66,7 +66,7 @@ class _Proof:
 
     def step(self, use: Use) -> Fact | Sequence[Fact]:
         node = use.node
-        if (node.name or "").startswith(CHECK_PREFIX):
+        if node.op_type == "Reshape" and (node.name or "").startswith(CHECK_PREFIX):
             # A check fails the batch if it fails for any row, and each is then run alone.
             verdict = use.facts[1]
             return verdict if isinstance(verdict, Mixed) and verdict.node.op_type != "ReduceMax" else use.facts[0]
@@ -75,7 +75,7 @@ class _Proof:
         reads = [*use.facts, *(self.fact(operand) for reader in inner for operand in reader.inputs)]
         if mixed := next((fact for fact in reads if isinstance(fact, Mixed)), None):
             return mixed
-        need(not any(member.op_type in _RANDOM for member in (node, *inner)))
+        need(not any(member.op_type in RANDOM for member in (node, *inner)))
         if all(fact is Plain.FIXED for fact in reads):
             return Plain.FIXED
         need(not node.domain)

@@ -139,6 +139,8 @@ class Builder(Tape):
 
     def require(self, x: Value, holds: Value, message: str) -> Value:
         """`x`, through a node that fails the request as bad input unless all of the boolean `holds` is true."""
+        if (verdict := self.known(holds)) is not None and not verdict.all():
+            raise ShapeError(message)  # onnxruntime would find it while it folds constants, and refuse the model
         broken = self.op("ReduceMax", self.cast(self.op("Not", holds), np.int32), keepdims=0)
         # Reshape reads its target on the CPU, so it fails on every device; Gather on CUDA would give zeros.
         target = self.op("Concat", self.op("Shape", x), [1], axis=0) if not self.rank(x) else self.op("Shape", x)
@@ -150,7 +152,8 @@ class Builder(Tape):
 
     def check_range(self, x: Value, low: Size, high: Size, what: str = "an index") -> Value:
         """`x`, which must lie from `low` to `high`. ONNX's Gather would wrap a negative index in silence."""
-        inside = self.op("And", self.op("GreaterOrEqual", x, low), self.op("LessOrEqual", x, high))
+        wide = self.cast(x, np.int64) if self.dtype(x).kind in "iu" else x  # the bounds take its type
+        inside = self.op("And", self.op("GreaterOrEqual", wide, low), self.op("LessOrEqual", wide, high))
         bounds = f"outside {low} to {high}" if isinstance(high, int) else "out of range"
         return self.require(x, inside, f"{what} is {bounds}")
 

@@ -1,7 +1,6 @@
 """From a builder's nodes to a `Network`: name the outputs, prune, and prove what can be proven."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -9,12 +8,12 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from model_store.errors import ConfigError, FormatError
+from model_store.errors import ConfigError, FormatError, ShapeError
 from model_store.graph.batch_axis import batch_obstacle
 from model_store.graph.builder import Builder, spec_of
 from model_store.graph.network import Network
 from model_store.graph.shapes import IR_VERSION
-from model_store.graph.sizes import BATCH, Free, Size, Value, has_rank, same, sizes_of
+from model_store.graph.sizes import BATCH, Free, Size, Value, has_rank, same, sizes_of, to_shape
 from model_store.tensors import FREE, Shape, Signature, StatePair, TensorSpec
 
 _FLOATS = (ir.DataType.FLOAT16, ir.DataType.FLOAT, ir.DataType.DOUBLE)
@@ -24,13 +23,15 @@ def finish(b: Builder, outputs: Mapping[str, Value], state: Sequence[tuple[str, 
     """`state` pairs inputs with the outputs that feed them in the next step, as `model.toml` does."""
     if not outputs:
         raise FormatError("the network has no outputs")
+    outputs = dict(outputs)
     for pair in state:
         for name, kind, names in zip(pair, ("input", "output"), (b.inputs, outputs), strict=True):
             if name not in names:
                 raise ConfigError(f"state: the model has no {kind} {name!r}; its {kind}s are {', '.join(names)}")
+        outputs[pair[1]] = _fed_back(b, b.inputs[pair[0]], outputs[pair[1]], pair[1])
 
     specs = {name: _output(b, name, value) for name, value in outputs.items()}
-    pairs = [StatePair(_sized_by(b.specs[name], specs[output]), specs[output].name) for name, output in state]
+    pairs = [StatePair(b.specs[name], specs[output].name) for name, output in state]
     for value, following in b.next_states.items():
         assert value.name is not None
         pairs.append(StatePair(spec_of(value.name, value), _output(b, f"{value.name}.next", following).name))
@@ -39,6 +40,7 @@ def finish(b: Builder, outputs: Mapping[str, Value], state: Sequence[tuple[str, 
     graph = b.graph
     graph.opset_imports.update(b.opsets)
     RemoveUnusedNodesPass()(ir.Model(graph, ir_version=IR_VERSION))
+    _keep_names_apart(graph)
     _publish_shapes(graph)
     hidden_inputs, hidden_outputs = {name for name, _ in state}, {name for _, name in state}
     shown = tuple(spec for name, spec in specs.items() if name not in hidden_outputs)
@@ -47,7 +49,7 @@ def finish(b: Builder, outputs: Mapping[str, Value], state: Sequence[tuple[str, 
         # A cell's only output is also its state.
         outputs=shown or tuple(specs.values()),
         states=tuple(pairs),
-        batch_obstacle=_fixed_rows(graph) or b.batch_constraint or batch_obstacle(graph),
+        batch_obstacle=b.batch_constraint or batch_obstacle(graph),
         row_bytes=_row_bytes(graph),
         notes=tuple(b.notes),
     )
@@ -83,11 +85,28 @@ def _keep_zeros_out_of_pools(b: Builder) -> None:
             node.replace_input_with(2, b.constant(-0.0, b.dtype(node.outputs[0])))
 
 
-def _sized_by(state: TensorSpec, output: TensorSpec) -> TensorSpec:
-    """A state's width is often known only from the layer that computes it."""
-    if state.shape is None or output.shape is None or len(state.shape) != len(output.shape):
-        return state
-    return replace(state, shape=tuple(b if a == FREE else a for a, b in zip(state.shape, output.shape, strict=True)))
+def _fed_back(b: Builder, state: Value, following: Value, output: str) -> Value:
+    """The next step's `state`, which must be like this one. Often that is all that tells its width."""
+    if has_rank(following):
+        try:
+            b.rank(state, allowed=(b.rank(following),))
+            for size, next_size in zip(b.dims(state), b.dims(following), strict=True):
+                if isinstance(next_size, int):
+                    b.expect(size, next_size, "items")
+        except ShapeError:
+            shapes = [list(to_shape(sizes_of(value))) for value in (following, state)]
+            raise ShapeError(
+                f"state: output {output!r} is {shapes[0]}, but it feeds input {state.name!r}, which is {shapes[1]}"
+            ) from None
+    return following if following.dtype is None else b.cast(following, b.dtype(state))
+
+
+def _keep_names_apart(graph: ir.Graph) -> None:
+    """The inputs and outputs of one of our own exports may have names such as we give to inner values."""
+    public = {value.name: value for value in (*graph.inputs, *graph.outputs)}
+    for value in (*graph.initializers.values(), *(value for node in graph.all_nodes() for value in node.outputs)):
+        while public.get(value.name, value) is not value:
+            value.name = f"{value.name}'"
 
 
 def _publish_shapes(graph: ir.Graph) -> None:
@@ -98,13 +117,6 @@ def _publish_shapes(graph: ir.Graph) -> None:
                 names.setdefault(size.expr, f"{value.name}_{axis}") if isinstance(size, Free) else size
                 for axis, size in enumerate(sizes_of(value))
             )
-
-
-def _fixed_rows(graph: ir.Graph) -> str | None:
-    for value in graph.inputs:
-        if not sizes_of(value) or not same(sizes_of(value)[0], BATCH):
-            return f"axis 0 of input {value.name!r} is not a free batch axis"
-    return None if graph.inputs else "it has no inputs"
 
 
 @lru_cache(maxsize=1024)

@@ -12,11 +12,9 @@ from model_store.tensors import Array
 
 MAX_FOLDED_ELEMENTS = 1 << 20
 
+RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 _READS_SHAPE = {"Shape", "Size"}
-_NOT_REPEATABLE = {
-    *("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-    *("If", "Loop", "Scan"),
-}
+_NOT_REPEATABLE = {*RANDOM, "If", "Loop", "Scan"}
 
 
 def is_static(value: Value) -> bool:
@@ -108,6 +106,13 @@ def _slice(data: Array, starts: Array, ends: Array, axes: Array | None = None, s
     return data[tuple(index)]
 
 
+def _divide(left: Size, right: Size) -> Size:
+    """ONNX rounds toward zero. What is free is a size, and so not negative."""
+    if isinstance(left, int) and left < 0:
+        return -_divide(-left, right)
+    return -(left // -right) if isinstance(right, int) and right < 0 else left // right
+
+
 def _each(function: Callable[[Size, Size], Size]) -> Callable[..., Any]:
     return lambda left, right: np.frompyfunc(function, 2, 1)(left.astype(object), right.astype(object))
 
@@ -118,7 +123,7 @@ _ON_FREE_SIZES: dict[str, Callable[..., Any]] = {
     "Add": _each(lambda left, right: left + right),
     "Sub": _each(lambda left, right: left - right),
     "Mul": _each(lambda left, right: left * right),
-    "Div": _each(lambda left, right: left // right),
+    "Div": _each(_divide),
     "Concat": lambda *parts, axis: np.concatenate([part.astype(object) for part in parts], axis),
     "Gather": lambda data, indices, axis=0: np.take(data, indices, axis),
     "ReduceProd": lambda data, axes=None, **_: np.prod(data, None if axes is None else tuple(axes)),

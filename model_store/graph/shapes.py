@@ -171,7 +171,16 @@ def _expand(call: _Call) -> Inferred | None:
         return None
     rank = max(len(source), len(target))
     pairs = zip((1,) * (rank - len(source)) + source, [1] * (rank - len(target)) + target, strict=True)
-    return [have if same(want, 1) or (isinstance(have, int) and have != 1) else want for have, want in pairs]
+    return [_broadcast(have, want) for have, want in pairs]
+
+
+def _broadcast(one: Size, other: Size) -> Size | None:
+    if same(one, other) or same(other, 1):
+        return one
+    if same(one, 1):
+        return other
+    # Either of two free sizes may turn out to be 1.
+    return next((size for size in (one, other) if isinstance(size, int)), None)
 
 
 def _concat(call: _Call) -> Inferred | None:
@@ -187,7 +196,8 @@ def _concat(call: _Call) -> Inferred | None:
 
 def _sliced(size: Size, start: Size | None, end: Size | None, step: int | None) -> Size | None:
     if isinstance(size, int) and isinstance(start, int) and isinstance(end, int) and step:
-        return len(range(size)[start:end:step])
+        # Going backwards from before the axis, Python takes nothing and ONNX its first item.
+        return len(range(size)[max(start, -size) : end : step])
     if not isinstance(start, int) or not isinstance(end, int):
         return (
             size if step == 1 and start is not None and end is not None and same(start, 0) and same(end, size) else None

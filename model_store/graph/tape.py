@@ -221,7 +221,8 @@ class Tape:
 
     def subgraph(self, inputs: Sequence[Value], body: Callable[..., Sequence[Value]]) -> ir.Graph:
         """The graph of `body(*inputs)`, for If, Loop or Scan. `inputs` are placeholders; outer values stay usable."""
-        outer, origins = self._current_graph, dict(self._origins)
+        outer = self._current_graph
+        origins = {size: origin for size, origin in self._origins.items() if origin[0] not in inputs}
         self._current_graph = graph = ir.Graph(inputs, [], nodes=[], name=f"body{next(self._serial)}")
         try:
             graph.outputs.extend([self.op("Identity", value) for value in body(*inputs)])

@@ -1,13 +1,14 @@
 """The input sizes that a model's weights allow, found by shape queries."""
 
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 
 from model_store.errors import EmeritusError
 from model_store.model import Model
-from model_store.tensors import FREE, Shape
+from model_store.tensors import FREE, Shape, filled
 
 LARGEST = 1024
 SEARCH_SECONDS = 5
@@ -30,7 +31,7 @@ def find_fit(model: Model) -> Fit | None:
         return None
 
     def shapes(size: int, rows: int) -> dict[str, Shape]:
-        return {spec.name: _filled(usual[spec.name], size, rows) for spec in model.inputs}
+        return {spec.name: filled(usual[spec.name], rows, size) for spec in model.inputs}
 
     @cache
     def fits(size: int, keeping_rows: bool) -> bool:
@@ -52,12 +53,15 @@ def find_fit(model: Model) -> Fit | None:
 def _run_around(found: int, fits: Callable[[int], bool]) -> tuple[int, int]:
     if fits(LARGEST):
         return next(size for size in sorted({found, *_LIKELIEST_FIRST}) if fits(size)), LARGEST
-    low = next((size for size in range(found, 1, -1) if not fits(size - 1)), 1)
-    return low, next(size for size in range(found, LARGEST) if not fits(size + 1))
 
+    def last_to_fit(sizes: range) -> int:
+        """By doubling, then halving: each try lowers the whole network."""
+        reach = 1
+        while reach < len(sizes) and fits(sizes[reach]):
+            reach *= 2
+        return sizes[bisect_left(sizes, True, reach // 2, min(reach, len(sizes)), key=lambda size: not fits(size)) - 1]
 
-def _filled(shape: Shape, size: int, rows: int) -> Shape:
-    return tuple(known if known != FREE else size if axis else rows for axis, known in enumerate(shape))
+    return last_to_fit(range(found, 0, -1)), last_to_fit(range(found, LARGEST))
 
 
 def _takes(model: Model, shapes: Mapping[str, Shape], keeping_rows: bool) -> bool:

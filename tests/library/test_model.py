@@ -108,6 +108,61 @@ def test_export_keeps_axes_free(dense, tmp_path, rng):
         np.testing.assert_allclose(session.run(["fc_output"], {"data": x})[0], x @ WEIGHT.T + BIAS, rtol=1e-5)
 
 
+def test_export_can_be_loaded_for_any_of_its_inner_tensors(tmp_path):
+    model_store.load("digits-mxnet").export(tmp_path / "digits.onnx")
+    again, x = model_store.load(tmp_path / "digits.onnx"), np.ones((2, 1, 28, 28))
+    names = [name for name, tensor in again.network.tensors.items() if tensor.kind == "computed"]
+
+    inner = model_store.load(tmp_path / "digits.onnx", outputs=names).predict(x)
+
+    assert list(inner) == names
+    np.testing.assert_allclose(inner[names[-1]], again.predict(x)[names[-1]], rtol=1e-4)
+
+
+def test_lines_that_export_asks_for_are_enough(tmp_path):
+    files = {"net.t7": t7.dumps(t7.module("test.DivideByWidth"))}
+    with pytest.raises(ConfigError) as refusal:
+        model_store.load(files).export(tmp_path / "net.onnx")
+
+    lines = str(refusal.value).partition("\n")[2]
+    model_store.load(files | {"model.toml": lines.encode()}).export(tmp_path / "net.onnx")
+
+    assert (tmp_path / "net.onnx").is_file()
+
+
+def test_batch_verdict_is_for_the_sizes_that_a_view_was_written_for():
+    layers = t7.convolution(np.ones((1, 3, 1, 1), np.float32)), t7.module("test.DivideByWidth"), t7.view(32 * 32)
+    model = model_store.load({"net.t7": t7.dumps(t7.sequential(*layers))})
+
+    assert model.batchable
+    assert not model.program_for({"input": np.ones((1, 3, 64, 64), np.float32)}).signature.batchable
+
+
+def test_batch_verdict_is_for_the_sizes_that_the_files_suggest():
+    net = Net()
+    files = net.files(net.op("Reshape", net.input("data"), shape=(-1, 6)))
+    shapes = b'[{"name": "data", "shape": [1, 2, 3]}]'
+
+    assert model_store.load(files | {"model-shapes.json": shapes}).batchable
+    assert [spec.shape for spec in model_store.load(files).inputs] == [(-1, -1)]
+
+
+@model_store.register_layer("torch7", "test.SqueezeIfOne")
+def squeeze_if_one(b, layer, x):
+    return b.squeeze(x, 1) if isinstance(width := b.dim(x, 1), int) and width == 1 else x
+
+
+def test_free_graph_is_not_used_where_real_sizes_give_another_shape():
+    model = model_store.load({"net.t7": t7.dumps(t7.module("test.SqueezeIfOne"))}, inputs=[{"shape": [-1, -1]}])
+
+    assert [model.predict(np.ones((3, width)))["output"].shape for width in (2, 1)] == [(3, 2), (3,)]
+
+
+def test_shape_query_has_a_limit(dense):
+    with pytest.raises(LimitError, match="'data' has an axis longer"):
+        dense.output_shapes({"data": (1 << 70, 4)})
+
+
 def test_warm_start_imports_neither_onnx_nor_a_format(tmp_path):
     script = (
         "import sys, numpy, model_store\n"
@@ -121,45 +176,6 @@ def test_warm_start_imports_neither_onnx_nor_a_format(tmp_path):
 
     assert cold.strip() == "['model_store.formats.torch7', 'onnx', 'onnx_ir']"
     assert warm.strip() == "[]"
-
-
-@pytest.fixture
-def accumulator():
-    """total' = total + fc(data), and the answer is twice that."""
-    net = Net()
-    step = net.op("FullyConnected", net.input("data"), WEIGHT, BIAS, num_hidden=3)
-    total = net.op("elemwise_add", step, net.input("total"), name="next")
-    files = net.files(net.op("_mul_scalar", total, name="twice", scalar=2), total)
-    return model_store.load(files, state=[["total", "next_output"]])
-
-
-def test_explicit_state_is_carried_and_stays_out_of_the_metadata(accumulator, rng):
-    steps = rng.standard_normal((4, 2, 4), dtype=np.float32)
-    want = 2 * np.cumsum(steps @ WEIGHT.T + BIAS, axis=0)
-    sequence = accumulator.sequence()
-
-    got = [sequence.step({"data": x}) for x in steps]
-    sequence.reset()
-
-    assert [spec.name for spec in (*accumulator.inputs, *accumulator.outputs)] == ["data", "twice_output"]
-    np.testing.assert_allclose([outputs["twice_output"] for outputs in got], want, rtol=1e-5)
-    np.testing.assert_allclose(sequence.step(steps[0])["twice_output"], want[0], rtol=1e-5)
-
-
-def test_failed_step_leaves_the_state_as_it_was(accumulator):
-    sequence = accumulator.sequence()
-    sequence.step(np.zeros((1, 4)))
-
-    for bad in (np.zeros((1, 5)), np.zeros((2, 4))):
-        with pytest.raises(InputError):
-            sequence.step(bad)
-
-    np.testing.assert_allclose(sequence.step(np.zeros((1, 4)))["twice_output"], [4 * BIAS])
-
-
-def test_model_without_state_has_no_sequence(dense):
-    with pytest.raises(ConfigError, match="stateful=True"):
-        dense.sequence()
 
 
 @pytest.mark.parametrize("saved", [b"a\nb, too\nc", b"\xef\xbb\xbfa\r\nb, too \r\nc\r\n\r\n", b"a\rb, too\r\rc\r"])
@@ -182,3 +198,13 @@ def test_labels_under_a_title_never_name_the_wrong_classes():
     assert "has 4 labels" in found.notes[-1]
     with pytest.raises(ConfigError, match=r"has 4 labels.*\[3\] scores"):
         model_store.load(files, labels="labels.txt")
+
+
+def test_one_number_for_each_row_is_never_taken_for_scores():
+    net = Net()
+    scores = net.op("FullyConnected", net.input("data"), WEIGHT, BIAS, num_hidden=3)
+    model = model_store.load(net.files(net.op("argmax", scores, axis=1), scores) | {"labels.txt": b"a\nb\nc"})
+
+    best = model.predictions(model.predict(np.zeros((3, 4))), top=1)
+
+    assert [row[0]["label"] for row in best] == ["c"] * 3

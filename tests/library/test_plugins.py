@@ -1,3 +1,4 @@
+import functools
 import os
 import re
 import subprocess
@@ -69,6 +70,38 @@ def test_register_replace_and_unregister():
 
     with pytest.raises(UnsupportedError, match="Custom:times"):
         model_store.load(files)
+
+
+def double(b, layer, x):
+    return b.op("Mul", x, 2.0)
+
+
+def test_loaded_model_keeps_the_plugins_that_it_was_loaded_with():
+    net = Net()
+    files = net.files(net.op("negative", net.input("data"), name="mine"))
+    before = model_store.load(files)
+    model_store.register_layer("mxnet", "negative", double)
+    try:
+        during = model_store.load(files)
+        # Another rank than the metadata's is lowered only now.
+        np.testing.assert_array_equal(before.predict(X[None])["mine_output"], -X[None])
+    finally:
+        model_store.unregister_layer("mxnet", "negative")
+
+    np.testing.assert_array_equal(during.predict(X[None])["mine_output"], 2 * X[None])
+    np.testing.assert_array_equal(model_store.load(files).predict(X[None])["mine_output"], -X[None])
+
+
+def test_wrapped_functions_are_not_mistaken_for_one_another():
+    files = {"net.t7": t7.dumps(t7.module("test.Wrapped"))}
+
+    def wrapped(plus):
+        return functools.wraps(double)(lambda b, layer, x: b.op("Add", double(b, layer, x), plus))
+
+    for extra in (1.0, 2.0):
+        model_store.register_layer("torch7", "test.Wrapped", wrapped(extra))
+        np.testing.assert_array_equal(model_store.load(files).predict(X)["output"], 2 * X + extra)
+    model_store.unregister_layer("torch7", "test.Wrapped")
 
 
 def test_table_of_layers_is_the_registrys():
