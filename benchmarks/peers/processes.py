@@ -22,7 +22,8 @@ _ports = count(20000 + os.getpid() % 100 * 100)
 
 
 def free_port() -> int:
-    for port in _ports:
+    while True:
+        port = next(_ports)
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind((LOOPBACK, port))
             return port

@@ -42,7 +42,7 @@ class GrpcListener:
         self._server = grpc.aio.server(options=[*_OPTIONS.items(), ("grpc.max_receive_message_length", largest)])
         for service in (INFERENCE, MODELS):
             handlers = {method.name: self._handler(method) for method in POOL.FindServiceByName(service).methods}
-            self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
+            self._server.add_registered_method_handlers(service, handlers)
         add_HealthServicer_to_server(self._health, self._server)
         add_ServerReflectionServicer_to_server(self._reflection, self._server)
         self._bind()

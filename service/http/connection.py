@@ -2,11 +2,14 @@
 
 import asyncio
 from typing import Any, Literal
+from urllib.parse import unquote
 
 import httptools
 import orjson
 from starlette.types import Scope
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from service.http.cycle import Cycle
 
 MAX_HEAD_BYTES = 64 << 10
 MIN_PROGRESS_BYTES = 16 << 10
@@ -21,14 +24,15 @@ def cancel_on_disconnect(scope: Scope) -> None:
 
 
 class Connection(HttpToolsProtocol):
+    cycle: Cycle
     cancellable: asyncio.Task[Any] | None = None
 
-    _running: RequestResponseCycle | None = None
+    _running: Cycle | None = None
     _in_body = False
     _requests = 0
     _received = 0
     _unparsed = 0
-    """Bytes since the parser last finished a head or gave a piece of a body."""
+    """Bytes since the parser last finished a head or a request, or gave a piece of a body."""
     _wait: tuple[str | None, int] = (None, 0)
     _wait_began = 0.0
     _wait_position = 0
@@ -39,7 +43,6 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._unset_keepalive_if_required()
         if self._running is not None and not self._running.response_complete:
             self._running.disconnected = True
             self._running.message_event.set()
@@ -47,7 +50,6 @@ class Connection(HttpToolsProtocol):
                 self.cancellable.cancel()
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
         self._received += len(data)
         self._unparsed += len(data)
         try:
@@ -69,19 +71,59 @@ class Connection(HttpToolsProtocol):
         self._unparsed = 0
         if not self.parser.should_upgrade():
             self._in_body = True
-            super().on_headers_complete()
+            self._begin_cycle()
 
     def on_body(self, body: bytes) -> None:
         self._unparsed = 0
-        super().on_body(body)
+        if not self.cycle.response_complete:
+            self.cycle.add_piece(body)
 
     def on_message_complete(self) -> None:
         if self._in_body:
             self._in_body = False
+            self._unparsed = 0
             self._requests += 1
-            super().on_message_complete()
+            self.cycle.more_body = False
+            self.cycle.message_event.set()
 
-    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+    def on_response_complete(self) -> None:
+        if self._running is not None:
+            self._running.discard_body()
+        # uvicorn would also start a timer for the idle connection, which `drop_if_stalled` watches instead.
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
+            if self.pipeline:
+                self._start_asgi_task(*self.pipeline.pop())
+
+    def _begin_cycle(self) -> None:
+        """uvicorn's `on_headers_complete`, which has no way to be given another class of cycle."""
+        scope, url, earlier = self.scope, httptools.parse_url(self.url), self.cycle
+        path = url.path.decode("ascii")
+        scope["http_version"] = version = self.parser.get_http_version()
+        scope["method"] = self.parser.get_method().decode("ascii")
+        scope["path"] = unquote(path) if "%" in path else path
+        scope["raw_path"] = url.path
+        scope["query_string"] = url.query or b""
+        self.cycle = Cycle(
+            scope,
+            self.transport,
+            self.flow,
+            self.logger,
+            self.access_logger,
+            False,
+            self.server_state.default_headers,
+            asyncio.Event(),
+            self.expect_100_continue,
+            version != "1.0" and self.parser.should_keep_alive(),
+            self.on_response_complete,
+        )
+        if earlier is None or earlier.response_complete:
+            self._start_asgi_task(self.cycle, self.app)
+        else:
+            self.flow.pause_reading()
+            self.pipeline.appendleft((self.cycle, self.app))
+
+    def _start_asgi_task(self, cycle: Any, app: Any) -> None:
         # With pipelining, `self.cycle` is the newest request, which need not be this one.
         self._running = cycle
         super()._start_asgi_task(cycle, app)
@@ -93,19 +135,23 @@ class Connection(HttpToolsProtocol):
         moving = awaited in ("body", "reader") and abs(position - self._wait_position) >= MIN_PROGRESS_BYTES
         if awaited is None or moving or self._wait != (awaited, self._requests):
             self._wait, self._wait_began, self._wait_position = (awaited, self._requests), now, position
-        elif now - self._wait_began >= patience_s:
+        elif now - self._wait_began >= (self.timeout_keep_alive if awaited == "next request" else patience_s):
             if awaited == "body" or (awaited == "head" and self._unparsed):
                 self._refuse(408, f"the request's {awaited} stalled for {patience_s:g} seconds")
+            elif awaited == "next request":
+                self.transport.close()
             else:
                 self.transport.abort()
 
-    def _awaited(self) -> Literal["head", "body", "refused body", "reader"] | None:
-        """What the caller owes us. None while the server has the next move, or the keep-alive timer runs."""
+    def _awaited(self) -> Literal["next request", "head", "body", "refused body", "reader"] | None:
+        """What the caller owes us. None while the server has the next move."""
         if self.transport.get_write_buffer_size():
             return "reader"
         answered = self.cycle is None or self.cycle.response_complete
         if not self._in_body:
-            return "head" if answered and self.timeout_keep_alive_task is None else None
+            if not answered:
+                return None
+            return "next request" if self._requests and not self._unparsed else "head"
         if answered:
             return "refused body"
         return None if self.flow.read_paused or self.cycle.waiting_for_100_continue else "body"

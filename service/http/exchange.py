@@ -15,6 +15,7 @@ from service.calls import message_of, request_id
 from service.codecs.offload import offload
 from service.codecs.tensors import Buffer, shown
 from service.errors import AbandonedError, QueueFullError
+from service.http.cycle import WHOLE_RESPONSE
 from service.http.errors import HEADERS, MediaTypeError, status_of
 
 BODIES_IN_TRANSIT = 4
@@ -92,14 +93,8 @@ class Exchange:
             yield piece
 
     async def reply(self, status: int, content_type: bytes, body: bytes, headers: Headers = ()) -> None:
-        headers = [
-            (b"content-type", content_type),
-            (b"content-length", b"%d" % len(body)),
-            (b"x-request-id", self.id.encode()),
-            *headers,
-        ]
-        await self._send({"type": "http.response.start", "status": status, "headers": headers})
-        await self._send({"type": "http.response.body", "body": body})
+        headers = [(b"content-type", content_type), (b"x-request-id", self.id.encode()), *headers]
+        await self._send({"type": WHOLE_RESPONSE, "status": status, "headers": headers, "body": body})
 
     async def refuse(self, error: BaseException) -> None:
         status = status_of(error)

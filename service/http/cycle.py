@@ -1,0 +1,79 @@
+"""One request on a connection: uvicorn's, without its copies of the body, and with a reply in one write."""
+
+from collections import deque
+from typing import Any
+
+from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
+from uvicorn.protocols.http.httptools_impl import HEADER_VALUE_RE, STATUS_LINE, RequestResponseCycle
+
+WHOLE_RESPONSE = "http.response.whole"
+"""An ASGI message of our own, with `status`, `headers` and `body`. Its length is added for it."""
+
+_JOINED_BYTES = 16 << 10  # Below this, a copy is quicker than a list of pieces.
+
+
+class Cycle(RequestResponseCycle):
+    _unread = 0
+    _pieces: deque[bytes]
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._pieces = deque()
+
+    def add_piece(self, piece: bytes) -> None:
+        if self._unread > HIGH_WATER_LIMIT:
+            self.flow.pause_reading()
+        self._unread += len(piece)
+        if self._pieces and len(self._pieces[-1]) + len(piece) < _JOINED_BYTES:
+            self._pieces[-1] += piece
+        else:
+            self._pieces.append(piece)
+        self.message_event.set()
+
+    def discard_body(self) -> None:
+        """What arrived of a refused request would otherwise stay until the connection's next one."""
+        self._pieces.clear()
+
+    async def receive(self) -> Any:
+        if not self._pieces:
+            message = await super().receive()
+            if not self._pieces or message["type"] != "http.request":
+                return message
+        elif self.disconnected or self.response_complete:
+            return {"type": "http.disconnect"}
+        self.waiting_for_100_continue = False
+        piece = self._pieces.popleft()
+        self._unread -= len(piece)
+        if not self._pieces:
+            self.message_event.clear()
+            # A caller's leaving is only noticed while its socket is read.
+            self.flow.resume_reading()
+        return {"type": "http.request", "body": piece, "more_body": self.more_body or bool(self._pieces)}
+
+    async def send(self, message: Any) -> None:
+        if message["type"] != WHOLE_RESPONSE:
+            await super().send(message)
+            return
+        if self.flow.write_paused and not self.disconnected:
+            await self.flow.drain()
+        if self.disconnected:
+            return
+        body = message["body"]
+        lines = [b"%b: %b" % header for header in self.default_headers + message["headers"]]
+        if HEADER_VALUE_RE.search(b"".join(lines)):
+            raise RuntimeError("a header of the reply holds a control character")
+        if not self.keep_alive:
+            lines.append(b"connection: close")
+        head = b"%b%b\r\ncontent-length: %d\r\n\r\n" % (STATUS_LINE[message["status"]], b"\r\n".join(lines), len(body))
+        if self.scope["method"] == "HEAD":
+            self.transport.write(head)
+        elif len(body) < _JOINED_BYTES:
+            self.transport.write(head + body)
+        else:
+            self.transport.writelines((head, body))
+        self.response_started = self.response_complete = True
+        self.waiting_for_100_continue = False
+        self.message_event.set()
+        if not self.keep_alive:
+            self.transport.close()
+        self.on_response()
