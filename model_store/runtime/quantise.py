@@ -9,10 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import onnx
 
 from model_store.errors import LimitError, UnsupportedError
 from model_store.runtime.engine import FAILURES, new_options, open_session, ort
+from model_store.runtime.failures import opening_error
 from model_store.tensors import Array
 
 _WEIGHTED = frozenset({"Conv", "Gemm", "MatMul"})
@@ -22,6 +24,7 @@ _CLAMPS = frozenset({"Relu", "Clip"})
 _CARRIERS = frozenset(
     {"Add", "AveragePool", "Concat", "Flatten", "GlobalAveragePool", "LeakyRelu", "MaxPool", "Reshape", "Transpose"}
 )
+_REARRANGEMENTS = frozenset({"MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"})
 
 
 def quantise(source: Path, target: Path, samples: Iterable[Mapping[str, Array]]) -> Counter[str]:
@@ -29,7 +32,7 @@ def quantise(source: Path, target: Path, samples: Iterable[Mapping[str, Array]])
     # Only now: the engine must be the first to import onnxruntime.
     from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
 
-    if any(path.name == f"{source.name}.data" for path in source.parent.iterdir()):
+    if source.with_name(f"{source.name}.data").exists():
         raise LimitError("the model has more than 2 GB of weights, which is the limit for quantising")
     model = _folded(source)
     chosen = _choose(model.graph)
@@ -37,6 +40,7 @@ def quantise(source: Path, target: Path, samples: Iterable[Mapping[str, Array]])
     if not weighted:
         raise UnsupportedError("the model has no convolution or dense layer with FP32 weights, so nothing to quantise")
     _unshare_weights(model.graph, chosen)
+    _flatten_biases(model.graph, chosen)
     feed = iter(samples)
     try:
         with _no_advice():
@@ -64,7 +68,10 @@ def _folded(source: Path) -> onnx.ModelProto:
         options = new_options(None, 1, {})
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.optimized_model_filepath = folded = os.fspath(Path(scratch, source.name))
-        open_session(source.read_bytes(), options)
+        try:
+            open_session(source.read_bytes(), options)
+        except FAILURES as error:
+            raise opening_error(error, "cpu") from None
         model = onnx.load(folded)
     for position, node in enumerate(model.graph.node):
         node.name = node.name or f"{node.op_type} at {position}"
@@ -73,15 +80,19 @@ def _folded(source: Path) -> onnx.ModelProto:
 
 def _choose(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     """Weighted layers and what lies between them. Indices, boxes and shapes are often floats too, and must not be."""
-    floats = {tensor.name for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.FLOAT}
+    floats = {tensor.name: tensor.dims for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.FLOAT}
+    looped = _read_by_subgraphs(graph)
     reached, quantised = [], set[str]()
     for node in graph.node:
         if node.op_type in _WEIGHTED:
-            wanted = node.input[1] in floats
+            biases = filter(None, node.input[2:])
+            wanted = node.input[1] in floats and all(
+                name in floats and set(floats[name][:-1]) <= {1} for name in biases
+            )
         else:
             operands = node.input if node.op_type in ("Add", "Concat") else node.input[:1]
             wanted = node.op_type in _CLAMPS | _CARRIERS and quantised.issuperset(operands)
-        if wanted:
+        if wanted and looped.isdisjoint([*node.input, *node.output]):
             reached.append(node)
             quantised.add(node.output[0])
 
@@ -93,6 +104,30 @@ def _choose(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
             chosen.append(node)
             needed.update(node.input)
     return chosen
+
+
+def _read_by_subgraphs(graph: onnx.GraphProto) -> set[str]:
+    """onnxruntime moves a dequantisation on past rearrangements, and aborts the process if it meets a loop that way."""
+    bodies = [attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")]
+    names = {name for body in bodies for node in body.node for name in node.input if name}
+    names = names.union(*map(_read_by_subgraphs, bodies))
+    for node in reversed(graph.node):
+        if node.op_type in _REARRANGEMENTS and node.output[0] in names:
+            names.add(node.input[0])
+    return names
+
+
+def _flatten_biases(graph: onnx.GraphProto, chosen: Iterable[onnx.NodeProto]) -> None:
+    """Gemm broadcasts its bias, but the quantiser needs a vector with a value for each channel."""
+    weights = {tensor.name: tensor for tensor in graph.initializer}
+    for node in chosen:
+        if node.op_type == "Gemm" and any(node.input[2:]):
+            transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
+            channels, bias = weights[node.input[1]].dims[0 if transposed else 1], weights[node.input[2]]
+            vector = np.broadcast_to(onnx.numpy_helper.to_array(bias).ravel(), channels)
+            bias.CopyFrom(onnx.numpy_helper.from_array(vector, bias.name))
+            for stale in [info for info in graph.value_info if info.name == bias.name]:
+                graph.value_info.remove(stale)
 
 
 def _unshare_weights(graph: onnx.GraphProto, chosen: Iterable[onnx.NodeProto]) -> None:

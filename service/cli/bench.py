@@ -8,8 +8,7 @@ import typer
 
 from model_store.errors import ConfigError
 from model_store.tensors import Shape
-from service.cli.inspect import _parse_shape
-from service.cli.options import CacheDir, Device, ModelArgument, Plugins, load_plugins
+from service.cli.options import CacheDir, Device, ModelArgument, Plugins, load_plugins, parse_shape
 from service.logs import printable
 
 if TYPE_CHECKING:
@@ -40,7 +39,7 @@ def bench(
     from model_store.runtime import cpu_cores
 
     load_plugins(plugin)
-    given = [_parse_shape(text) for text in shape or ()]
+    given = [parse_shape(text) for text in shape or ()]
     loaded = load(model, device=device, cache_dir=cache_dir)
     shapes = _shapes(loaded, given)
     obstacle = _program(loaded, shapes).signature.batch_obstacle

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from model_store.errors import ConfigError, InputError, ModelError, NotFoundError
+from model_store.errors import ConfigError, ModelError, NotFoundError
 from service.cli.options import CacheDir, ModelArgument, Plugins, load_plugins
 from service.logs import printable
 
@@ -53,20 +53,11 @@ def _check(model: "Model", path: Path) -> None:
 
 def _trial(model: "Model") -> "tuple[dict[str, Array], dict[str, Array]]":
     """Inputs that the model takes, and its outputs for them."""
-    import numpy as np
-
     from model_store.inspection.sizes import find_fit
+    from service.cli.timing import made_up_inputs
 
     fit = find_fit(model)
     if fit is None:
         raise ConfigError("no input shape was found to run the file on; give one under [[inputs]] in model.toml")
-    ones = {spec.name: np.ones(fit.shapes[spec.name], spec.dtype) for spec in model.inputs}
-    rng = np.random.default_rng(0)
-    noise = {
-        name: rng.standard_normal(array.shape).astype(array.dtype) if array.dtype.kind == "f" else array
-        for name, array in ones.items()
-    }
-    try:
-        return noise, model.predict(noise)
-    except InputError:  # Indices are often floats, and 1 is one in every framework.
-        return ones, model.predict(ones)
+    inputs = made_up_inputs(model, fit.shapes)
+    return inputs, model.predict(inputs)

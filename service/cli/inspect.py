@@ -1,7 +1,6 @@
 """`emeritus inspect`."""
 
 import json
-import re
 import sys
 import tempfile
 from collections import defaultdict
@@ -12,7 +11,7 @@ import typer
 
 from model_store.errors import EmeritusError, NotFoundError
 from model_store.tensors import Shape
-from service.cli.options import Plugins, load_plugins
+from service.cli.options import Plugins, load_plugins, parse_shape
 from service.logs import printable
 
 
@@ -38,7 +37,7 @@ def inspect(
     load_plugins(plugin)
     if as_json + tree + init > 1:
         raise typer.BadParameter("choose one of --json, --tree and --init")
-    shapes = [_parse_shape(text) for text in shape or ()]
+    shapes = [parse_shape(text) for text in shape or ()]
     found = [model for path in paths for model in find_models(Path(path) if Path(path).exists() else locate(path))]
     if not found:
         raise NotFoundError(f"no models in {', '.join(paths)}")
@@ -59,13 +58,6 @@ def inspect(
     else:
         display.show(reports, code)
     raise typer.Exit(not all(report["servable"] for report in reports))
-
-
-def _parse_shape(text: str) -> tuple[str | None, Shape]:
-    name, _, sizes = text.rpartition("=")
-    if not re.fullmatch(r"\[?\d{1,9}(\s*[,x]\s*\d{1,9})*\]?", sizes.strip()):
-        raise typer.BadParameter(f"got {text!r}, expected sizes such as 1,3,224,224", param_hint="--shape")
-    return name or None, tuple(map(int, re.findall(r"\d+", sizes)))
 
 
 def _report(path: Path, config: dict[str, Any], shapes: list[tuple[str | None, Shape]] | None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What the commands that take one model have in common."""
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from model_store.lowerings import load_plugin
+from model_store.tensors import Shape
 
 if TYPE_CHECKING:
     from model_store.model import Model
@@ -28,6 +30,13 @@ CacheDir = Annotated[
 def load_plugins(modules: Iterable[str] | None) -> None:
     for module in modules or os.environ.get("EMERITUS_PLUGIN", "").replace(",", " ").split():
         load_plugin(module)
+
+
+def parse_shape(text: str) -> tuple[str | None, Shape]:
+    name, _, sizes = text.rpartition("=")
+    if not re.fullmatch(r"\[?\d{1,9}(\s*[,x]\s*\d{1,9})*\]?", sizes.strip()):
+        raise typer.BadParameter(f"got {text!r}, expected sizes such as 1,3,224,224", param_hint="--shape")
+    return name or None, tuple(map(int, re.findall(r"\d+", sizes)))
 
 
 def open_model(source: str | Path, device: str | None, cache_dir: Path | None, **config: Any) -> "Model":

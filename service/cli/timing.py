@@ -1,4 +1,4 @@
-"""The time that forwards take."""
+"""Trial forwards: inputs for them, and the time that they take."""
 
 import time
 from collections.abc import Mapping, Sequence

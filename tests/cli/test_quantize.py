@@ -101,6 +101,38 @@ def test_layers_may_share_weights(quantize, tmp_path):
     assert report["layers"] == {"Gemm": 3}
 
 
+def save_onnx(folder, text, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]>\n{text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
+    folder.mkdir()
+    onnx.save(model, folder / "net.onnx")
+    return folder
+
+
+@pytest.mark.parametrize("shape", [(1, 5), (1,), ()])
+def test_a_bias_may_be_broadcast(quantize, tmp_path, shape):
+    text = "net (float[N, 6] x) => (float[N, 5] y) { y = Gemm(x, w, b) }"
+    model = save_onnx(tmp_path / "net", text, w=noise(6, 5), b=np.asarray(noise(*shape)))
+    x = noise(8, 6)
+    assert quantize(model, x).status == 0
+    got = only(model_store.load(tmp_path / "int8").predict(x))
+    np.testing.assert_allclose(got, x @ noise(6, 5) + noise(*shape), atol=0.1)
+
+
+def test_a_layer_that_a_loop_reads_stays_as_it_was(quantize, tmp_path):
+    text = """net (float[1, 2, 3] x) => (float[1, 3, 2] y) {
+        first = Conv(x, w)
+        bent = Tanh(first)
+        second = Conv(bent, v)
+        turned = Transpose<perm = [0, 2, 1]>(second)
+        y = Scan<num_scan_inputs = 1, body = step (float[2, 3] row) => (float[3, 2] top) {
+            top = ReduceMax<keepdims = 0>(turned, axes)
+        }>(x)
+    }"""
+    model = save_onnx(tmp_path / "net", text, w=noise(2, 2, 1), v=noise(2, 2, 1, seed=1), axes=np.int64([0]))
+    assert report_of(quantize(model, noise(4, 2, 3), "--json", "--max-error", 0.05))["layers"] == {"Conv": 1}
+
+
 def test_indices_held_in_floats_are_not_rounded(quantize, tmp_path):
     lookup = t7.module("nn.LookupTable", weight=noise(5000, 6))
     (tmp_path / "net").mkdir()
