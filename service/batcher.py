@@ -118,13 +118,11 @@ class Batcher:
             observe_wait(wait := batch.started - job.accepted)
             waited += wait
             # A caller who has gone cannot know that the step ran, so its state is not kept.
-            if job.answer.done() or (job.keep_state is not None and not job.is_wanted(times.finished)):
+            if (job.answer.done() or job.keep_state is not None) and not job.is_wanted(times.finished):
                 continue
             own = {name: array[start:end] for name, array in outputs.items()} if shared else outputs
-            if job.keep_state is not None:
-                job.keep_state(own)
             job.request.batch = times
-            job.succeed({name: own[name] for name in job.request.outputs or names})
+            job.succeed({name: own[name] for name in job.request.outputs or names}, own)
         batch.lane.costs.observe(batch.rows, forward.seconds)
         self._metrics.forward_seconds.observe(forward.seconds)
         self._metrics.batch_rows.observe(batch.rows)

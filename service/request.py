@@ -51,7 +51,7 @@ class Request:
     step: Step | None = None
     id: str = ""
     traceparent: str | None = None
-    gone: Callable[[], bool] | None = None
-    """Asked just before the forward, for a transport that cannot cancel the answer when its caller leaves."""
+    rehearse: Callable[[Answer], object] | None = None
+    """For a step: the part of writing its reply that may be refused, tried before the new state is kept."""
     batch: BatchTimes | None = None
     """Set by the core once the request has been answered."""

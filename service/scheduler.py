@@ -41,16 +41,14 @@ class Scheduler:
     def _dispatch(self) -> None:
         self._woken = False
         turn_ends = time.monotonic() + TURN_S
-        candidates = list(self._waiting)
-        while candidates:
-            batcher = min(candidates, key=_seconds_used)
-            if time.monotonic() > turn_ends:
-                self.wake(batcher)
+        # In rounds, or a backlog that runs inline, and so uses no worker's time, would always come first.
+        batchers = sorted(self._waiting, key=_seconds_used)
+        while batchers:
+            batchers = [batcher for batcher in batchers if self._start_batch(batcher) and batcher.has_work]
+            self._waiting = {batcher for batcher in self._waiting if batcher.has_work}
+            if batchers and time.monotonic() > turn_ends:
+                self.wake(batchers[0])
                 return
-            if not self._start_batch(batcher) or not batcher.has_work:
-                candidates.remove(batcher)
-            if not batcher.has_work:
-                self._waiting.remove(batcher)
 
     def _start_batch(self, batcher: Batcher) -> bool:
         has_worker = len(self._running) < self.pool.workers

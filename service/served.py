@@ -143,6 +143,8 @@ class ServedModel:
 
     async def _lower_and_queue(self, job: Job) -> None:
         if program := await self._program_for(job):
+            # The outputs' names may have become known only now.
+            self._check_outputs(job.request)
             self._queue(job, Route.of(job.arrays, program))
 
     def _begin_step(self, job: Job, state: State | None, keep: Keep) -> None:
@@ -154,6 +156,7 @@ class ServedModel:
     async def _begin_new_shapes(self, job: Job, state: State | None, keep: Keep) -> None:
         arrays = job.arrays
         if program := await self._program_for(job):
+            self._check_outputs(job.request)
             initial = await asyncio.to_thread(self.model.initial_state, arrays)
             if state and state.initial_shapes != _shapes(initial):
                 raise InputError(

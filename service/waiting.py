@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from model_store.errors import EmeritusError
 from model_store.tensors import Array
-from service.errors import AbandonedError, DeadlineError, QueueFullError
+from service.errors import DeadlineError, QueueFullError
 from service.metrics import ModelMetrics
 from service.request import Answer, Request
 
@@ -32,7 +33,15 @@ class Job:
     """Given every output of the forward, if and only if the caller gets the answer."""
     timer: asyncio.TimerHandle | None = None
 
-    def succeed(self, answer: Answer) -> None:
+    def succeed(self, answer: Answer, every_output: Answer) -> None:
+        if self.keep_state is not None:
+            try:
+                if self.request.rehearse is not None:
+                    self.request.rehearse(answer)
+            except EmeritusError as error:
+                self.fail(error)
+                return
+            self.keep_state(every_output)
         self._stop_timer()
         self.answer.set_result(answer)
 
@@ -42,12 +51,12 @@ class Job:
             self.answer.set_exception(error)
 
     def is_wanted(self, now: float) -> bool:
-        """Settles the answer if it is not."""
-        request = self.request
-        if request.deadline is not None and now >= request.deadline:
+        """If it is not, the answer is settled and the timer lets go of the job."""
+        deadline = self.request.deadline
+        if deadline is not None and now >= deadline:
             self.expire()
-        elif self.answer.done() or (request.gone is not None and request.gone()):
-            self.fail(AbandonedError("the caller went away"))
+        elif self.answer.done():
+            self._stop_timer()
         else:
             return True
         return False

@@ -21,6 +21,7 @@ from service.errors import (
 
 MAX_DETAILS_BYTES = 2000
 """Clients refuse trailers past 8 KB, and a byte may take three there."""
+MESSAGE_PATIENCE_S = 120
 
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 
@@ -68,7 +69,11 @@ class Call:
             context.set_trailing_metadata((("x-request-id", self.id),))
 
     async def only_message(self) -> bytes:
-        data = await self.context.read()
+        try:
+            async with asyncio.timeout(MESSAGE_PATIENCE_S):
+                data = await self.context.read()
+        except TimeoutError:
+            raise DeadlineError(f"the call's message did not arrive within {MESSAGE_PATIENCE_S} seconds") from None
         if not isinstance(data, bytes):
             raise InputError("got no message, expected one")
         return data

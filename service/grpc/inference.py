@@ -57,7 +57,10 @@ class _Inference:
             inputs = await offload.decode(size, protocol.decode_bytes, served.model, inputs)
         step = protocol.read_step(parameters) if parameters else None
         outputs = list(self._wanted.classes) or None
-        return core.infer(served, Request(inputs, outputs, deadline, step, self._logged_id(), call.traceparent))
+        request = Request(inputs, outputs, deadline, step, self._logged_id(), call.traceparent)
+        if step and (not (wanted := self._wanted).raw or any(wanted.classes.values())):
+            request.rehearse = lambda answer: codec.write_outputs(codec.InferResponse(), served, answer, wanted)
+        return core.infer(served, request)
 
     async def write(self, response: Any, outputs: Answer) -> None:
         response.id = self.id or self._call.id
@@ -102,9 +105,9 @@ class InferenceMethods:
     async def stream(self, _: object, context: Context) -> None:
         call = Call(context)
         stream = _Stream(self._core, call)
-        self._streams.add(stream)
         try:
             self._access.require_use(call.authorization)
+            self._streams.add(stream)
             await stream.run()
         except Exception as error:
             await call.refuse(error)

@@ -12,6 +12,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from service.http.cycle import Cycle
 
 MAX_HEAD_BYTES = 64 << 10
+MAX_PIPELINED = 256
 MIN_PROGRESS_BYTES = 16 << 10
 """What a body, in either direction, must move in each period of patience."""
 
@@ -67,6 +68,9 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         if self._unparsed > MAX_HEAD_BYTES and self._head_bytes() > MAX_HEAD_BYTES:
+            raise OverflowError
+        if len(self.pipeline) >= MAX_PIPELINED:
+            self._refuse(429, f"more than {MAX_PIPELINED} requests wait on one connection")
             raise OverflowError
         self._unparsed = 0
         if not self.parser.should_upgrade():

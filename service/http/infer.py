@@ -49,6 +49,8 @@ async def infer(
     if message.parameters:
         request.step = protocol.read_step(message.parameters)
         request.deadline = protocol.earliest_deadline(message.parameters, exchange.started, deadline)
+        if request.step and any(classes for _, classes in message.outputs.values()):
+            request.rehearse = lambda outputs: _write(served, message, outputs)
     outputs = await core.infer(served, request)
 
     message.id = message.id or exchange.id

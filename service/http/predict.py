@@ -81,6 +81,8 @@ async def predict(
     del body
 
     request = Request(inputs, options.outputs, deadline, options.step, exchange.id, exchange.header(b"traceparent"))
+    if options.step and wanted != JSON:
+        request.rehearse = lambda outputs: _write(served, wanted, outputs, options.top)
     outputs = await core.infer(served, request)
 
     if wanted == PNG or sum([array.nbytes for array in outputs.values()]) > INLINE_BYTES:
