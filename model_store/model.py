@@ -141,8 +141,7 @@ class Model:
         example = self._survey.example
         if example is None:
             raise self._needs_shapes("its input shapes cannot be worked out")
-        exported = {spec.name: spec.shape for spec in example.signature.inputs}
-        if self._survey.general is None and any(self.usual_shapes[name] != shape for name, shape in exported.items()):
+        if self.program is None and any(spec.shape != self.usual_shapes[spec.name] for spec in example.recipe.inputs):
             raise self._needs_shapes("a layer needs the size of an axis that is free")
         save(self._programs.network(example.recipe).to_model(), Path(path))
 

@@ -1,5 +1,6 @@
 """From a builder's nodes to a `Network`: name the outputs, prune, and prove what can be proven."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -11,9 +12,10 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from model_store.errors import ConfigError, FormatError, ShapeError
 from model_store.graph.batch_axis import batch_obstacle
 from model_store.graph.builder import Builder, spec_of
+from model_store.graph.known import is_static
 from model_store.graph.network import Network
 from model_store.graph.shapes import IR_VERSION
-from model_store.graph.sizes import BATCH, Free, Size, Value, has_rank, same, sizes_of, to_shape
+from model_store.graph.sizes import BATCH, Free, Value, has_rank, same, sizes_of, to_shape
 from model_store.tensors import FREE, Shape, Signature, StatePair, TensorSpec
 
 _FLOATS = (ir.DataType.FLOAT16, ir.DataType.FLOAT, ir.DataType.DOUBLE)
@@ -125,22 +127,26 @@ def _for_one_row(expr: Any) -> int:
     return int(size) if size.is_Integer else 1
 
 
-def _row_bytes(graph: ir.Graph) -> int | None:
-    def is_open(size: Size) -> bool:
-        return isinstance(size, Free) and not same(size, BATCH)
+def _elements(value: Value | None) -> int:
+    """For one row, where the batch is free. A size that depends on values counts as 1."""
+    if value is None or not has_rank(value):
+        return 0
+    return math.prod(_for_one_row(size.expr) if isinstance(size, Free) else size for size in sizes_of(value))
 
-    if any(is_open(size) for value in graph.inputs for size in sizes_of(value)):
+
+def _row_bytes(graph: ir.Graph) -> int | None:
+    free = [size for value in graph.inputs for size in sizes_of(value) if isinstance(size, Free)]
+    if not all(same(size, BATCH) for size in free):
         return None
-    batched = any(isinstance(size, Free) for value in graph.inputs for size in sizes_of(value))
     largest = 0
     for node in graph.all_nodes():
         for value in node.outputs:
-            if value.dtype in (None, ir.DataType.STRING) or not has_rank(value):
+            if value.dtype is None or value.dtype == ir.DataType.STRING or not has_rank(value):
                 continue
-            if batched and not any(isinstance(size, Free) for size in sizes_of(value)):
+            if free and not any(isinstance(size, Free) for size in sizes_of(value)):
                 continue
-            count = 1
-            for size in sizes_of(value):
-                count *= _for_one_row(size.expr) if isinstance(size, Free) else size
-            largest = max(largest, int(count * value.dtype.itemsize))
+            # Weights that are only rearranged are no larger for more rows.
+            if is_static(value) and any(_elements(operand) >= _elements(value) for operand in node.inputs):
+                continue
+            largest = max(largest, int(_elements(value) * value.dtype.itemsize))
     return largest

@@ -77,6 +77,16 @@ def test_request_that_would_compute_too_much_is_refused_before_it_runs():
             model.predict(np.zeros((100, 16)))
 
 
+def test_weights_do_not_count_toward_the_limit_for_each_row(monkeypatch):
+    monkeypatch.setattr("model_store.checks.MAX_TENSOR_BYTES", 1 << 20)
+    net = Net()
+    weight = net.op("transpose", np.ones((200, 200), np.float32))
+    model = model_store.load(net.files(net.op("dot", net.input("data"), weight)))
+
+    for rows in (1, 100):
+        assert next(iter(model.predict(np.ones((rows, 200))).values())).shape == (rows, 200)
+
+
 @model_store.register_layer("torch7", "test.DivideByWidth")
 def divide_by_width(b, layer, x):
     return b.op("Div", x, b.size(x, -1))
