@@ -1,12 +1,14 @@
 """A `model.toml` to start from. What the files do not say is marked as a guess."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from model_store.inspection.sizes import LARGEST, Fit, find_fit
 from model_store.model import Model
-from model_store.tensors import FREE, Shape, TensorSpec
+from model_store.reference import Reference
+from model_store.tensors import FREE, Array, Shape, TensorSpec
 
 # What most published models of a format expect.
 _USUAL_PIXELS: dict[str, dict[str, Any]] = {
@@ -16,16 +18,28 @@ _USUAL_PIXELS: dict[str, dict[str, Any]] = {
 }
 _OTHER_PIXELS = {"channels": "rgb", "scale": 1 / 255}
 _PIXEL_GUESS = "guess: only the training code knows"
+_SURELY_PIXELS = 32
+"""Normalised values stay well below this."""
+_MEAN_FILE = re.compile(r"stat\.t7|.*mean.*\.(nd|binaryproto)|.*mean(std)?\.t7", re.IGNORECASE)
 
 
 def starter_toml(model: Model) -> str:
     fit = find_fit(model)
     lines = list(_settings(model, fit))
-    for spec in model.inputs:
-        lines += ["", *_input(model, spec, fit)]
-    if fit and _is_picture(next(iter(model.output_shapes(fit.shapes).values()))):
-        lines += ["", "[output_image]", *_pixels(model, 3)]
+    reference = Reference.beside(model)
+    for position, spec in enumerate(model.inputs):
+        lines += ["", *_input(model, spec, fit, reference.inputs[position] if reference else None)]
+    if fit and _is_picture(output := _first_output(model, fit)):
+        lines += [
+            "",
+            "[output_image]",
+            *_pixels(model, output, reference.outputs[0] if reference and not model.config.outputs else None),
+        ]
     return "\n".join(lines).strip() + "\n"
+
+
+def _first_output(model: Model, fit: Fit) -> Shape:
+    return next(iter(model.output_shapes(fit.shapes).values()))
 
 
 def _line(key: str, value: object, remark: str | None = None) -> str:
@@ -58,7 +72,7 @@ def _state_pairs(model: Model, fit: Fit) -> list[list[str]]:
     return pairs
 
 
-def _input(model: Model, spec: TensorSpec, fit: Fit | None) -> Iterator[str]:
+def _input(model: Model, spec: TensorSpec, fit: Fit | None, recorded: Array | None) -> Iterator[str]:
     yield "[[inputs]]"
     yield _line("name", spec.name)
     yield _line("datatype", spec.datatype or "FP32", None if spec.datatype else "guess")
@@ -72,18 +86,25 @@ def _input(model: Model, spec: TensorSpec, fit: Fit | None) -> Iterator[str]:
         low, high = fit.sizes
         remark = f"guess: {low} {'and larger' if high == LARGEST else f'to {high}'} fit; -1 is a free axis"
         # A classifier's pictures are resized to one size, and a picture-to-picture network keeps theirs.
-        if high < LARGEST or (picture and not _is_picture(next(iter(model.output_shapes(fit.shapes).values())))):
+        if high < LARGEST or (picture and not _is_picture(_first_output(model, fit))):
             usual = (usual[0], *shape[1:])
+    # Settings that refuse the recorded input would stop the model from loading.
+    if recorded is not None and not TensorSpec(spec.name, shape=usual).accepts(recorded.shape):
+        shape, remark = recorded.shape, "guess, from reference.npz; -1 is a free axis"
+        usual, picture = (FREE, *shape[1:]), _is_picture(shape)
     yield _line("shape", list(usual), remark)
     if picture:
-        yield from ("", "[inputs.image]", *_pixels(model, min(shape[1], shape[3])))
+        yield from ("", "[inputs.image]", *_pixels(model, shape, recorded))
 
 
-def _pixels(model: Model, channels: int) -> Iterator[str]:
-    usual = _USUAL_PIXELS.get(model.format.name, _OTHER_PIXELS)
+def _pixels(model: Model, shape: Shape, recorded: Array | None) -> Iterator[str]:
+    usual, channels = _USUAL_PIXELS.get(model.format.name, _OTHER_PIXELS), min(shape[1], shape[3])
+    scale, remark = usual["scale"], _PIXEL_GUESS
+    if recorded is not None and recorded.min() >= 0 and (recorded.max() <= 1 or recorded.max() > _SURELY_PIXELS):
+        scale, remark = 1 / 255 if recorded.max() <= 1 else 1.0, "guess, from the range of values in reference.npz"
     yield _line("channels", "gray") if channels == 1 else _line("channels", usual["channels"], _PIXEL_GUESS)
-    yield _line("scale", usual["scale"], f"{_PIXEL_GUESS}; value = (pixel * scale - mean) / std")
-    if mean := next((name for name in model.source.files if name == "stat.t7" or "mean" in name.lower()), None):
+    yield _line("scale", scale, f"{remark}; value = (pixel * scale - mean) / std")
+    if mean := next((name for name in model.source.files if _MEAN_FILE.fullmatch(name)), None):
         yield _line("mean", mean, "guess: it lies beside the model")
     else:
         yield _line("mean", [0] * channels, _PIXEL_GUESS)

@@ -127,9 +127,11 @@ def _picture_input(source: Source, spec: TensorSpec, shape: Shape, config: Image
     where = f"[inputs.image] of {spec.name!r}"
     if len(shape) not in (3, 4):
         raise ConfigError(f"{where}: the input has shape {list(shape)}, expected channels, height and width")
-    channels_last = spec.layout == "NHWC" or _looks_channels_last(shape)
+    # Three axes are one picture, or a batch of grey ones.
+    is_grey_batch = len(shape) == 3 and shape[0] == FREE and min(shape[1:]) > 3
+    channels_last = not is_grey_batch and (spec.layout == "NHWC" or _looks_channels_last(shape))
     channels, height, width = (shape[-1], *shape[-3:-1]) if channels_last else shape[-3:]
-    if channels == 1 and "channels" not in config.model_fields_set:
+    if (channels == 1 or is_grey_batch) and "channels" not in config.model_fields_set:
         config = config.model_copy(update={"channels": "gray"})
     if channels not in (FREE, config.channel_count):
         raise ConfigError(f"{where}: {config.channels!r} has {config.channel_count} channels, expected {channels}")

@@ -190,3 +190,7 @@ def test_input_with_no_picture_settings_says_what_to_write():
 def test_picture_settings_that_cannot_work_are_refused_at_load(settings, message):
     with pytest.raises(ConfigError, match=message):
         encode(b"", **settings)
+
+
+def test_batch_with_no_channel_axis_takes_one_grey_picture():
+    np.testing.assert_array_equal(encode(saved(PIXELS[..., 0]), shape=(-1, 4, 6)), PIXELS[np.newaxis, ..., 0])
