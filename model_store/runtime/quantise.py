@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import onnx
 
 from model_store.errors import LimitError, UnsupportedError
 from model_store.runtime.engine import FAILURES, new_options, open_session, ort
 from model_store.runtime.failures import opening_error
+from model_store.runtime.quantise_forms import prepare
 from model_store.tensors import Array
 
 _WEIGHTED = frozenset({"Conv", "Gemm", "MatMul"})
@@ -39,8 +39,7 @@ def quantise(source: Path, target: Path, samples: Iterable[Mapping[str, Array]])
     weighted = Counter(node.op_type for node in chosen if node.op_type in _WEIGHTED)
     if not weighted:
         raise UnsupportedError("the model has no convolution or dense layer with FP32 weights, so nothing to quantise")
-    _unshare_weights(model.graph, chosen)
-    _flatten_biases(model.graph, chosen)
+    prepare(model.graph, [node for node in chosen if node.op_type in _WEIGHTED])
     feed = iter(samples)
     try:
         with _no_advice():
@@ -115,32 +114,6 @@ def _read_by_subgraphs(graph: onnx.GraphProto) -> set[str]:
         if node.op_type in _REARRANGEMENTS and node.output[0] in names:
             names.add(node.input[0])
     return names
-
-
-def _flatten_biases(graph: onnx.GraphProto, chosen: Iterable[onnx.NodeProto]) -> None:
-    """Gemm broadcasts its bias, but the quantiser needs a vector with a value for each channel."""
-    weights = {tensor.name: tensor for tensor in graph.initializer}
-    for node in chosen:
-        if node.op_type == "Gemm" and any(node.input[2:]):
-            transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
-            channels, bias = weights[node.input[1]].dims[0 if transposed else 1], weights[node.input[2]]
-            vector = np.broadcast_to(onnx.numpy_helper.to_array(bias).ravel(), channels)
-            bias.CopyFrom(onnx.numpy_helper.from_array(vector, bias.name))
-            for stale in [info for info in graph.value_info if info.name == bias.name]:
-                graph.value_info.remove(stale)
-
-
-def _unshare_weights(graph: onnx.GraphProto, chosen: Iterable[onnx.NodeProto]) -> None:
-    """A bias's scale depends on its layer's input, and onnxruntime's exact kernels fail on shared 8-bit weights."""
-    weights = {tensor.name: tensor for tensor in graph.initializer}
-    uses = Counter(name for node in graph.node for name in node.input)
-    for node in chosen:
-        for position, name in enumerate(node.input):
-            if node.op_type in _WEIGHTED and name in weights and uses[name] > 1:
-                uses[name] -= 1
-                copy = graph.initializer.add()
-                copy.CopyFrom(weights[name])
-                copy.name = node.input[position] = f"{name} (copy {uses[name]})"
 
 
 @contextmanager

@@ -119,6 +119,20 @@ def test_a_bias_may_be_broadcast(quantize, tmp_path, shape):
     np.testing.assert_allclose(got, x @ noise(6, 5) + noise(*shape), atol=0.1)
 
 
+@pytest.mark.parametrize(("operands", "to"), [("a, , to", np.float32([2, 3])), ("a, , , to", np.int64([10, 18]))])
+def test_a_resize_may_name_its_axes(quantize, tmp_path, operands, to):
+    text = f"""net (float[N, 1, 5, 6] x) => (float[N, 1, 10, 18] y) {{
+        a = Conv(x, w)
+        b = Resize<axes = [2, 3]>({operands})
+        y = Conv(b, w)
+    }}"""
+    x = noise(4, 1, 5, 6)
+    assert quantize(save_onnx(tmp_path / "net", text, w=np.float32([[[[2]]]]), to=to), x).status == 0
+    quantised = model_store.load(tmp_path / "int8")
+    np.testing.assert_allclose(only(quantised.predict(x)), 4 * x.repeat(2, 2).repeat(3, 3), atol=0.2)
+    assert quantised.batchable == model_store.load(tmp_path / "net").batchable
+
+
 def test_a_layer_that_a_loop_reads_stays_as_it_was(quantize, tmp_path):
     text = """net (float[1, 2, 3] x) => (float[1, 3, 2] y) {
         first = Conv(x, w)
