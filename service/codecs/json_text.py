@@ -1,6 +1,7 @@
 """JSON with tensors in it."""
 
 import math
+import struct
 from itertools import chain
 from typing import Any
 
@@ -22,6 +23,7 @@ BULK_BYTES = 8192
 _BOM = b"\xef\xbb\xbf"
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _NUMBERS = {int, float}
+_FLOAT32 = np.dtype(np.float32)
 
 
 def parse(text: Buffer) -> Any:
@@ -57,6 +59,12 @@ def to_array(name: str, value: Any, dtype: Dtype) -> Array:
     """Nested lists from `parse`, in the shape of their nesting."""
     if type(value) is np.ndarray:
         return cast(name, value, dtype)
+    if dtype is _FLOAT32 and type(value) is list and _NUMBERS.issuperset(map(type, value)):
+        # The usual case, in half the time. `pack` refuses what is too large, which is then reported below.
+        try:
+            return np.frombuffer(struct.pack(f"<{len(value)}f", *value), dtype)
+        except OverflowError:
+            pass
     shape: list[int] = []
     items = [value]
     kinds = {type(value)}

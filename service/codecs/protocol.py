@@ -61,7 +61,7 @@ def check_new(seen: Mapping[str, object], name: str, what: str) -> None:
 
 
 def has_bytes(inputs: Mapping[str, Array]) -> bool:
-    return any(array.dtype.kind == "O" for array in inputs.values())
+    return True in [array.dtype.hasobject for array in inputs.values()]
 
 
 def decode_bytes(model: Model, inputs: Mapping[str, Array]) -> dict[str, Array]:

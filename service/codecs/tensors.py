@@ -112,6 +112,10 @@ def misfit(name: str, value: object, dtype: Dtype) -> InputError:
     return InputError(f"input {name!r}: got {found}, expected {expected} ({datatype_of(dtype)})")
 
 
+def part(data: Buffer, place: slice) -> Buffer:
+    return data[place] if len(data) <= _COPY_BYTES else memoryview(data)[place]
+
+
 def from_raw(name: str, data: Buffer, dtype: Dtype, shape: Shape) -> Array:
     """Little-endian, row-major bytes as an array that shares their memory where it can."""
     count = math.prod(shape)

@@ -29,6 +29,8 @@ class Connection(HttpToolsProtocol):
     cancellable: asyncio.Task[Any] | None = None
 
     _running: Cycle | None = None
+    _task: asyncio.Task[None] | None = None
+    _idle: asyncio.Future[None] | None = None
     _in_body = False
     _requests = 0
     _received = 0
@@ -44,6 +46,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self._wake()
         if self._running is not None and not self._running.response_complete:
             self._running.disconnected = True
             self._running.message_event.set()
@@ -130,7 +133,28 @@ class Connection(HttpToolsProtocol):
     def _start_asgi_task(self, cycle: Any, app: Any) -> None:
         # With pipelining, `self.cycle` is the newest request, which need not be this one.
         self._running = cycle
-        super()._start_asgi_task(cycle, app)
+        if self._task is None:
+            self._task = self.loop.create_task(self._serve())
+            self._task.add_done_callback(self.tasks.discard)
+            self.tasks.add(self._task)
+        self._wake()
+
+    async def _serve(self) -> None:
+        """One task runs a connection's requests in turn, which costs less than a task for each."""
+        served = None
+        while self._running is not served or not self.transport.is_closing():
+            if self._running is served or self._running is None:
+                self._idle = self.loop.create_future()
+                await self._idle
+            else:
+                served = self._running
+                await served.run_asgi(self.app)
+                self.cancellable = None
+        self._task = None
+
+    def _wake(self) -> None:
+        if self._idle is not None and not self._idle.done():
+            self._idle.set_result(None)
 
     def drop_if_stalled(self, now: float, patience_s: float) -> None:
         """Called now and then, which is cheaper than a timer for each request."""

@@ -4,7 +4,7 @@ from collections import deque
 from typing import Any
 
 from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
-from uvicorn.protocols.http.httptools_impl import HEADER_VALUE_RE, STATUS_LINE, RequestResponseCycle
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, RequestResponseCycle
 
 WHOLE_RESPONSE = "http.response.whole"
 """An ASGI message of our own, with `status`, `headers` and `body`. Its length is added for it."""
@@ -59,12 +59,13 @@ class Cycle(RequestResponseCycle):
         if self.disconnected:
             return
         body = message["body"]
-        lines = [b"%b: %b" % header for header in self.default_headers + message["headers"]]
-        if HEADER_VALUE_RE.search(b"".join(lines)):
-            raise RuntimeError("a header of the reply holds a control character")
+        headers = self.default_headers + message["headers"]
         if not self.keep_alive:
-            lines.append(b"connection: close")
-        head = b"%b%b\r\ncontent-length: %d\r\n\r\n" % (STATUS_LINE[message["status"]], b"\r\n".join(lines), len(body))
+            headers.append((b"connection", b"close"))
+        lines = b"\r\n".join(map(b": ".join, headers))
+        if len(lines.splitlines()) != len(headers):
+            raise RuntimeError("a header of the reply holds a line break")
+        head = b"%b%b\r\ncontent-length: %d\r\n\r\n" % (STATUS_LINE[message["status"]], lines, len(body))
         if self.scope["method"] == "HEAD":
             self.transport.write(head)
         elif len(body) < _JOINED_BYTES:

@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache, partial
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from model_store.errors import InputError, ShapeError
 from model_store.model import Model
-from model_store.tensors import DATATYPES, FREE, Array
+from model_store.tensors import DATATYPES, FREE, Array, Shape
 from service.codecs import json_text, protocol, tensors
 from service.codecs.offload import INLINE_BYTES, offload
-from service.codecs.tensors import Buffer, shown
+from service.codecs.tensors import Buffer, Dtype, shown
 from service.core import Core
 from service.http.exchange import JSON, Exchange, Headers
 from service.request import Answer, Request
@@ -18,15 +20,30 @@ from service.served import ServedModel
 HEADER_LENGTH = b"inference-header-content-length"
 BINARY = b"application/octet-stream"
 
+_REMEMBERED_MESSAGES = 256
+_REMEMBERED_BYTES = 1024
+_nbytes = attrgetter("nbytes")
+
+
+class _Span(NamedTuple):
+    """A binary tensor, and where it lies in the body."""
+
+    dtype: Dtype
+    shape: Shape
+    place: slice
+
 
 @dataclass(slots=True)
 class _Message:
+    """What a request's JSON says. Requests with the same JSON share one, so it is never changed."""
+
     id: str | None
     parameters: dict[str, Any]
-    inputs: dict[str, Array]
+    inputs: dict[str, Array | _Span]
     outputs: dict[str, tuple[bool, int]]
     """For each output asked for: whether as binary, and as how many classes."""
     binary: bool
+    has_bytes: bool
 
 
 async def infer(
@@ -35,29 +52,29 @@ async def infer(
     json_length = _json_length(exchange.headers.get(HEADER_LENGTH))
     body = await exchange.body(core.settings.max_request_bytes, json_length or 0)
     if json_length == 0:
-        message = _read_bare(served.model, body)
+        message, inputs = _read_bare(served.model, body)
     elif (json_length or len(body)) > INLINE_BYTES:
-        message = await offload.decode(len(body), _read, body, json_length)
+        message, inputs = await offload.decode(len(body), _read, body, json_length)
     else:
-        message = _read(body, json_length)
-    if protocol.has_bytes(message.inputs):
-        message.inputs = await offload.decode(len(body), protocol.decode_bytes, served.model, message.inputs)
+        message, inputs = _read(body, json_length)
+    if message.has_bytes:
+        inputs = await offload.decode(len(body), protocol.decode_bytes, served.model, inputs)
     del body
 
-    request = Request(message.inputs, list(message.outputs) or None, deadline, None, exchange.id)
+    reply_id = message.id or exchange.id
+    request = Request(inputs, list(message.outputs) or None, deadline, None, exchange.id)
     request.traceparent = exchange.header(b"traceparent")
     if message.parameters:
         request.step = protocol.read_step(message.parameters)
         request.deadline = protocol.earliest_deadline(message.parameters, exchange.started, deadline)
         if request.step and any(classes for _, classes in message.outputs.values()):
-            request.rehearse = lambda outputs: _write(served, message, outputs)
+            request.rehearse = partial(_write, served, message, reply_id)
     outputs = await core.infer(served, request)
 
-    message.id = message.id or exchange.id
     only_binary = message.binary and not message.outputs
-    if not only_binary and sum([array.nbytes for array in outputs.values()]) > INLINE_BYTES:
-        return await offload.encode(_write, served, message, outputs)
-    return _write(served, message, outputs)
+    if not only_binary and sum(map(_nbytes, outputs.values())) > INLINE_BYTES:
+        return await offload.encode(_write, served, message, reply_id, outputs)
+    return _write(served, message, reply_id, outputs)
 
 
 def _json_length(header: bytes | None) -> int | None:
@@ -69,39 +86,58 @@ def _json_length(header: bytes | None) -> int | None:
     return int(header)
 
 
-def _read(body: Buffer, json_length: int | None) -> _Message:
+def _read(body: Buffer, json_length: int | None) -> tuple[_Message, dict[str, Array]]:
     if json_length is None:
-        json_length = len(body)
+        message = _read_json(body, len(body))
     elif json_length > len(body):
         raise InputError(f"Inference-Header-Content-Length is {json_length}, but the body has {len(body)} bytes")
-    view = memoryview(body)
-    document = json_text.parse_object(view[:json_length])
+    elif json_length <= _REMEMBERED_BYTES:
+        message = _read_familiar_json(bytes(body[:json_length]), len(body))
+    else:
+        message = _read_json(memoryview(body)[:json_length], len(body))
+    inputs = {}
+    for name, given in message.inputs.items():
+        if isinstance(given, _Span):
+            given = tensors.from_raw(name, tensors.part(body, given.place), given.dtype, given.shape)
+        inputs[name] = given
+    return message, inputs
+
+
+def _read_json(text: Buffer, body_length: int) -> _Message:
+    document = json_text.parse_object(text)
     request_id = document.get("id")
     if request_id is not None and type(request_id) is not str:
         raise InputError(f"'id': got {shown(request_id)}, expected a string")
 
-    inputs: dict[str, Array] = {}
-    offset = json_length
+    inputs: dict[str, Array | _Span] = {}
+    offset, has_bytes = len(text), False
     for tensor in _tensors(document.get("inputs"), "inputs"):
         name = tensor["name"]
         protocol.check_new(inputs, name, "input")
-        inputs[name], offset = _read_input(name, tensor, view, offset)
-    if offset != len(body):
-        raise InputError(f"got {len(body) - json_length} bytes after the JSON, expected {offset - json_length}")
+        given, offset = _read_input(name, tensor, offset, body_length)
+        inputs[name] = given
+        has_bytes |= given.dtype.hasobject
+    if offset != body_length:
+        raise InputError(f"got {body_length - len(text)} bytes after the JSON, expected {offset - len(text)}")
 
     parameters = _parameters(document)
     binary = protocol.flag(parameters, "binary_data_output")
+    parameters.pop("binary_data_output", None)
     outputs: dict[str, tuple[bool, int]] = {}
     if document.get("outputs") is not None:
         for tensor in _tensors(document["outputs"], "outputs"):
             name, own = tensor["name"], _parameters(tensor)
             protocol.check_new(outputs, name, "output")
             outputs[name] = protocol.flag(own, "binary_data", binary), protocol.read_classes(name, own)
-    return _Message(request_id, parameters, inputs, outputs, binary)
+    return _Message(request_id, parameters, inputs, outputs, binary, has_bytes)
 
 
-def _read_input(name: str, tensor: dict[str, Any], body: memoryview, offset: int) -> tuple[Array, int]:
-    """The array, and the offset of the next binary tensor."""
+# In front of binary tensors, a caller mostly sends the same JSON each time.
+_read_familiar_json = lru_cache(_REMEMBERED_MESSAGES)(_read_json)
+
+
+def _read_input(name: str, tensor: dict[str, Any], offset: int, body_length: int) -> tuple[Array | _Span, int]:
+    """The input, and the offset of the next binary tensor."""
     dtype = tensors.read_dtype(name, tensor.get("datatype"))
     shape = tensors.read_shape(name, tensor.get("shape"))
     size, data = _parameters(tensor).get("binary_data_size"), tensor.get("data")
@@ -113,24 +149,25 @@ def _read_input(name: str, tensor: dict[str, Any], body: memoryview, offset: int
         if values.ndim > 1 and values.size and values.shape != shape:
             raise ShapeError(f"input {name!r}: got data nested as {list(values.shape)}, expected {list(shape)} or flat")
         return tensors.shaped(name, values, shape), offset
-    if type(size) is not int or not 0 <= size <= len(body) - offset:
+    if type(size) is not int or not 0 <= size <= body_length - offset:
         raise InputError(
-            f"input {name!r}: got binary_data_size {shown(size)}, expected at most the {len(body) - offset} bytes "
+            f"input {name!r}: got binary_data_size {shown(size)}, expected at most the {body_length - offset} bytes "
             "that remain after the JSON, whose length Inference-Header-Content-Length gives"
         )
-    return tensors.from_raw(name, body[offset : offset + size], dtype, shape), offset + size
+    return _Span(dtype, shape, slice(offset, offset + size)), offset + size
 
 
-def _read_bare(model: Model, body: Buffer) -> _Message:
+def _read_bare(model: Model, body: Buffer) -> tuple[_Message, dict[str, Array]]:
     """A body that is one tensor's bytes and nothing else."""
     spec = tensors.spec_of(model.inputs, None)
-    if spec.datatype == "BYTES":
-        return _Message(None, {}, {spec.name: tensors.from_elements(spec.name, [bytes(body)])}, {}, binary=True)
+    message = _Message(None, {}, {}, {}, binary=True, has_bytes=spec.datatype == "BYTES")
+    if message.has_bytes:
+        return message, {spec.name: tensors.from_elements(spec.name, [bytes(body)])}
     if spec.shape is None or spec.shape.count(FREE) > 1:
         raise ShapeError(f"input {spec.name!r} has more than one free axis, so bare bytes do not tell its shape")
     step = spec.dtype.itemsize * math.prod(size for size in spec.shape if size != FREE)
     shape = tuple(max(len(body) // max(step, 1), 1) if size == FREE else size for size in spec.shape)
-    return _Message(None, {}, {spec.name: tensors.from_raw(spec.name, body, spec.dtype, shape)}, {}, binary=True)
+    return message, {spec.name: tensors.from_raw(spec.name, body, spec.dtype, shape)}
 
 
 def _tensors(items: Any, what: str) -> list[dict[str, Any]]:
@@ -152,7 +189,7 @@ def _parameters(owner: dict[str, Any]) -> dict[str, Any]:
     return {}
 
 
-def _write(served: ServedModel, message: _Message, outputs: Answer) -> tuple[bytes, bytes, Headers]:
+def _write(served: ServedModel, message: _Message, reply_id: str, outputs: Answer) -> tuple[bytes, bytes, Headers]:
     described = []
     raw = []
     for name, array in outputs.items():
@@ -167,7 +204,7 @@ def _write(served: ServedModel, message: _Message, outputs: Answer) -> tuple[byt
             tensor["data"] = array.ravel()
         described.append(tensor)
     text = json_text.dump(
-        {"model_name": served.name, "model_version": str(served.version), "id": message.id, "outputs": described}
+        {"model_name": served.name, "model_version": str(served.version), "id": reply_id, "outputs": described}
     )
     if not raw:
         return JSON, text, ()
