@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from model_store.graph.builder import Builder
-from model_store.graph.sizes import Value
+from model_store.graph.sizes import Value, has_rank
 
 
 def join_activations(b: Builder) -> None:
@@ -56,8 +56,8 @@ def _with_number(b: Builder, value: Value | None, op_type: str) -> tuple[Value, 
 
 
 def _number(b: Builder, value: Value | None) -> float | None:
-    contents = None if value is None else b.known(value)
-    if contents is None or contents.ndim or contents.dtype.kind != "f" or not math.isfinite(contents):
+    contents = b.known(value) if value is not None and has_rank(value) and not b.rank(value) else None
+    if contents is None or contents.dtype.kind != "f" or not math.isfinite(contents):
         return None
     return float(contents)
 

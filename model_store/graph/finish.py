@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from model_store.errors import ConfigError, FormatError, ShapeError
+from model_store.graph.activations import join_activations
 from model_store.graph.batch_axis import batch_obstacle
 from model_store.graph.builder import Builder, spec_of
 from model_store.graph.known import is_static
@@ -38,6 +39,7 @@ def finish(b: Builder, outputs: Mapping[str, Value], state: Sequence[tuple[str, 
         assert value.name is not None
         pairs.append(StatePair(spec_of(value.name, value), _output(b, f"{value.name}.next", following).name))
 
+    join_activations(b)
     _keep_zeros_out_of_pools(b)
     graph = b.graph
     graph.opset_imports.update(b.opsets)
