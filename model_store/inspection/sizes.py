@@ -52,7 +52,7 @@ def find_fit(model: Model) -> Fit | None:
 
 def _run_around(found: int, fits: Callable[[int], bool]) -> tuple[int, int]:
     if fits(LARGEST):
-        return next(size for size in sorted({found, *_LIKELIEST_FIRST}) if fits(size)), LARGEST
+        return next(size for size in sorted({1, found, *_LIKELIEST_FIRST}) if fits(size)), LARGEST
 
     def last_to_fit(sizes: range) -> int:
         """By doubling, then halving: each try lowers the whole network."""

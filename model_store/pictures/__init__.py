@@ -12,10 +12,11 @@ from model_store.source import Source
 from model_store.tensors import FREE, Array, Shape, TensorSpec
 
 THNETS_STATISTICS = "stat.t7"
+IMAGENET = PixelConfig(scale=1 / 255, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
 _HANDLERS = {
     "mms-vision": ImageConfig(interpolation="bicubic", exif=False),
-    "mms-gluon": ImageConfig(exif=False, scale=1 / 255, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)),
+    "mms-gluon": ImageConfig(exif=False, **IMAGENET.model_dump(exclude_unset=True)),
 }
 _THNETS = ImageConfig(scale=1 / 255, mean=THNETS_STATISTICS)
 

@@ -113,10 +113,18 @@ def test_table_of_layers_is_the_registrys():
 
 def test_python_guide_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    checkpoint = next((CORPUS / "torch7/network-char-rnn-lstm/model").iterdir())
+    lstm, gru, torch_rnn = (
+        next((CORPUS / f"torch7/network-{case}/model").iterdir())
+        for case in ("char-rnn-lstm", "char-rnn-gru", "torch-rnn-lstm")
+    )
     exec(python_in("python.md"), guide := {})
 
-    text = guide["sample"](checkpoint, 20)
+    for function, checkpoint, characters in (
+        ("sample_char_rnn", lstm, model_store.read_t7(lstm)["vocab"]),
+        ("sample_char_rnn", gru, model_store.read_t7(gru)["vocab"]),
+        ("sample_torch_rnn", torch_rnn, model_store.read_t7(torch_rnn)["model"]["token_to_idx"]),
+    ):
+        text = guide[function](checkpoint, 20)
 
-    assert len(text) == 20
-    assert set(text) <= set(model_store.read_t7(checkpoint)["vocab"])
+        assert len(text) == 20
+        assert set(text) <= set(characters)
