@@ -50,6 +50,8 @@ class Settings(BaseSettings):
     """Follow changes in the repository."""
     poll_s: Positive = 10
     """How often --watch looks at a repository that sends no events: object storage, or a network mount."""
+    settle_s: Positive = 1
+    """How long a model's files must lie unchanged before --watch takes them for whole."""
     max_memory_mb: Positive | None = None
     """A budget for loaded models; the least recently used is evicted."""
     cache_dir: Path = Field(default_factory=lambda: platformdirs.user_cache_path("emeritus"))
@@ -92,6 +94,8 @@ class Settings(BaseSettings):
     """A request's size, after decompression."""
     max_upload_mb: Positive = 4096
     """An upload's size."""
+    max_connections: Count = 10000
+    """Open connections on each port."""
     max_sequences: Count = 10000
     """Open sequences for each model."""
     sequence_idle_s: Positive = 60

@@ -73,6 +73,12 @@ def split(data: bytes) -> tuple[bytes, list[memoryview]]:
     return b"".join(rest), raw
 
 
+def is_numeric(message: Any) -> bool:
+    """Raw numbers are viewed in place, while BYTES are split one element at a time."""
+    tensors.check_count(message.inputs, "inputs")
+    return "BYTES" not in [tensor.datatype for tensor in message.inputs]
+
+
 def read_inputs(message: Any, raw: Sequence[Buffer]) -> dict[str, Array]:
     described = message.inputs
     tensors.check_count(described, "inputs")

@@ -49,7 +49,7 @@ class _Inference:
         self._wanted = codec.read_wanted(message, parameters)
         if size > INLINE_BYTES:
             core.check_room(served, size)
-        if raw or size <= INLINE_BYTES:
+        if size <= INLINE_BYTES or (raw and codec.is_numeric(message)):
             inputs = codec.read_inputs(message, raw)
         else:
             inputs = await offload.decode(size, codec.read_inputs, message, raw)

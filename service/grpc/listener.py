@@ -14,6 +14,7 @@ from service.grpc.messages import INFERENCE, MODELS, POOL
 from service.grpc.methods import Methods
 from service.grpc.standard import Health, Reflection
 
+_MAX_OPTION = (1 << 31) - 1
 _OPTIONS = {
     # With gRPC's default, a second server on a busy port would silently share its callers.
     "grpc.so_reuseport": 0,
@@ -38,8 +39,11 @@ class GrpcListener:
         self._reflection = Reflection(access)
 
     async def start(self) -> None:
-        largest = min(self._settings.max_request_bytes, (1 << 31) - 1)
-        self._server = grpc.aio.server(options=[*_OPTIONS.items(), ("grpc.max_receive_message_length", largest)])
+        limits = {
+            "grpc.max_receive_message_length": min(self._settings.max_request_bytes, _MAX_OPTION),
+            "grpc.max_allowed_incoming_connections": min(self._settings.max_connections, _MAX_OPTION),
+        }
+        self._server = grpc.aio.server(options=list((_OPTIONS | limits).items()))
         for service in (INFERENCE, MODELS):
             handlers = {method.name: self._handler(method) for method in POOL.FindServiceByName(service).methods}
             self._server.add_registered_method_handlers(service, handlers)

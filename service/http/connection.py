@@ -10,6 +10,7 @@ from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from service.http.cycle import Cycle
+from service.http.errors import HEADERS
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_PIPELINED = 256
@@ -31,6 +32,8 @@ class Connection(HttpToolsProtocol):
     _running: Cycle | None = None
     _task: asyncio.Task[None] | None = None
     _idle: asyncio.Future[None] | None = None
+    _refusal = b""
+    """The connection's last words, once it is known that it cannot go on."""
     _in_body = False
     _requests = 0
     _received = 0
@@ -43,6 +46,9 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self.app_state = {"connection": self}
         super().connection_made(transport)
+        if self.limit_concurrency is not None and len(self.connections) > self.limit_concurrency:
+            self.connections.discard(self)
+            self._refuse(429, f"the port has {self.limit_concurrency} connections, the limit of --max-connections")
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -54,6 +60,8 @@ class Connection(HttpToolsProtocol):
                 self.cancellable.cancel()
 
     def data_received(self, data: bytes) -> None:
+        if self._refusal:
+            return
         self._received += len(data)
         self._unparsed += len(data)
         try:
@@ -101,6 +109,8 @@ class Connection(HttpToolsProtocol):
             self.flow.resume_reading()
             if self.pipeline:
                 self._start_asgi_task(*self.pipeline.pop())
+            elif self._refusal:
+                self._close_with(self._refusal)
 
     def _begin_cycle(self) -> None:
         """uvicorn's `on_headers_complete`, which has no way to be given another class of cycle."""
@@ -111,6 +121,7 @@ class Connection(HttpToolsProtocol):
         scope["path"] = unquote(path) if "%" in path else path
         scope["raw_path"] = url.path
         scope["query_string"] = url.query or b""
+        self.headers = []  # Or a chunked body's trailers would join the request's headers.
         self.cycle = Cycle(
             scope,
             self.transport,
@@ -198,8 +209,22 @@ class Connection(HttpToolsProtocol):
         return len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
 
     def _refuse(self, status: int, message: str) -> None:
+        """Refuse the request that is arriving, and close. Whole requests ahead of it are answered first."""
+        if self._refusal:
+            return
+        body = orjson.dumps({"error": message})
+        extra = b"".join(b"%s: %s\r\n" % header for header in HEADERS.get(status, ()))
+        head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % len(body)
+        self._refusal = STATUS_LINE[status] + extra + head + body
+        if not self._in_body:
+            if self.cycle is None or self.cycle.response_complete:
+                self._close_with(self._refusal)
+        elif self.pipeline:
+            self.pipeline.popleft()
+        else:
+            self._close_with(b"" if self.cycle.response_started else self._refusal)
+
+    def _close_with(self, reply: bytes) -> None:
         if not self.transport.is_closing():
-            body = orjson.dumps({"error": message})
-            head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % len(body)
-            self.transport.write(STATUS_LINE[status] + head + body)
+            self.transport.write(reply)
             self.transport.close()

@@ -1,6 +1,8 @@
 """One request on a connection: uvicorn's, without its copies of the body, and with a reply in one write."""
 
+import asyncio
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
@@ -55,7 +57,9 @@ class Cycle(RequestResponseCycle):
             await super().send(message)
             return
         if self.flow.write_paused and not self.disconnected:
-            await self.flow.drain()
+            # Only the end of the connection cancels a request, and then nobody is left to tell.
+            with suppress(asyncio.CancelledError):
+                await self.flow.drain()
         if self.disconnected:
             return
         body = message["body"]

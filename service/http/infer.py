@@ -52,13 +52,15 @@ async def infer(
     json_length = _json_length(exchange.headers.get(HEADER_LENGTH))
     body = await exchange.body(core.settings.max_request_bytes, json_length or 0)
     if json_length == 0:
-        message, inputs = _read_bare(served.model, body)
+        message = _read_bare(served.model, body)
     elif (json_length or len(body)) > INLINE_BYTES:
-        message, inputs = await offload.decode(len(body), _read, body, json_length)
+        message = await offload.decode(len(body), _read, body, json_length)
     else:
-        message, inputs = _read(body, json_length)
+        message = _read(body, json_length)
     if message.has_bytes:
-        inputs = await offload.decode(len(body), protocol.decode_bytes, served.model, inputs)
+        inputs = await offload.decode(len(body), _decoded_inputs, served.model, message, body)
+    else:
+        inputs = _inputs(message, body)
     del body
 
     reply_id = message.id or exchange.id
@@ -86,21 +88,28 @@ def _json_length(header: bytes | None) -> int | None:
     return int(header)
 
 
-def _read(body: Buffer, json_length: int | None) -> tuple[_Message, dict[str, Array]]:
+def _read(body: Buffer, json_length: int | None) -> _Message:
     if json_length is None:
-        message = _read_json(body, len(body))
-    elif json_length > len(body):
+        return _read_json(body, len(body))
+    if json_length > len(body):
         raise InputError(f"Inference-Header-Content-Length is {json_length}, but the body has {len(body)} bytes")
-    elif json_length <= _REMEMBERED_BYTES:
-        message = _read_familiar_json(bytes(body[:json_length]), len(body))
-    else:
-        message = _read_json(memoryview(body)[:json_length], len(body))
+    if json_length <= _REMEMBERED_BYTES:
+        return _read_familiar_json(bytes(body[:json_length]), len(body))
+    return _read_json(memoryview(body)[:json_length], len(body))
+
+
+def _inputs(message: _Message, body: Buffer) -> dict[str, Array]:
     inputs = {}
     for name, given in message.inputs.items():
         if isinstance(given, _Span):
             given = tensors.from_raw(name, tensors.part(body, given.place), given.dtype, given.shape)
         inputs[name] = given
-    return message, inputs
+    return inputs
+
+
+def _decoded_inputs(model: Model, message: _Message, body: Buffer) -> dict[str, Array]:
+    """Blocks: BYTES are split one element at a time."""
+    return protocol.decode_bytes(model, _inputs(message, body))
 
 
 def _read_json(text: Buffer, body_length: int) -> _Message:
@@ -157,17 +166,17 @@ def _read_input(name: str, tensor: dict[str, Any], offset: int, body_length: int
     return _Span(dtype, shape, slice(offset, offset + size)), offset + size
 
 
-def _read_bare(model: Model, body: Buffer) -> tuple[_Message, dict[str, Array]]:
+def _read_bare(model: Model, body: Buffer) -> _Message:
     """A body that is one tensor's bytes and nothing else."""
     spec = tensors.spec_of(model.inputs, None)
-    message = _Message(None, {}, {}, {}, binary=True, has_bytes=spec.datatype == "BYTES")
-    if message.has_bytes:
-        return message, {spec.name: tensors.from_elements(spec.name, [bytes(body)])}
+    if spec.datatype == "BYTES":
+        element = tensors.from_elements(spec.name, [bytes(body)])
+        return _Message(None, {}, {spec.name: element}, {}, binary=True, has_bytes=True)
     if spec.shape is None or spec.shape.count(FREE) > 1:
         raise ShapeError(f"input {spec.name!r} has more than one free axis, so bare bytes do not tell its shape")
     step = spec.dtype.itemsize * math.prod(size for size in spec.shape if size != FREE)
     shape = tuple(max(len(body) // max(step, 1), 1) if size == FREE else size for size in spec.shape)
-    return message, {spec.name: tensors.from_raw(spec.name, body, spec.dtype, shape)}
+    return _Message(None, {}, {spec.name: _Span(spec.dtype, shape, slice(None))}, {}, binary=True, has_bytes=False)
 
 
 def _tensors(items: Any, what: str) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """A port that serves an ASGI application on the running event loop."""
 
 import asyncio
+import logging
 import time
 from email.utils import formatdate
 from typing import cast
@@ -13,12 +14,15 @@ from service.access import tls_context
 from service.config import Settings
 from service.errors import StartError
 from service.http.connection import Connection
+from service.logs import fields
 
 PATIENCE_S = 20
 """How long a caller may take over a handshake or a request's head, or let a body stall."""
 IDLE_S = 75
 """Longer than the 60 s of the usual load balancers, so that they close first."""
 BACKLOG = 2048
+
+log = logging.getLogger(__name__)
 
 
 class Listener:
@@ -37,6 +41,7 @@ class Listener:
             access_log=False,
             proxy_headers=False,
             timeout_keep_alive=IDLE_S,
+            limit_concurrency=settings.max_connections,
         )
 
     async def start(self) -> None:
@@ -80,4 +85,6 @@ class Listener:
             now = time.monotonic()
             for connection in self._connections():
                 connection.drop_if_stalled(now, self._patience_s)
+            if len(self._state.connections) >= self._settings.max_connections:
+                log.warning("--max-connections is reached, so new ones are refused", extra=fields(port=self.port))
             await asyncio.sleep(self._patience_s / 20)

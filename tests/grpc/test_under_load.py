@@ -65,6 +65,24 @@ def test_a_full_queue_is_refused_on_both_transports(slow, stub):
     assert [future.result().raw_output_contents for future in queued] == [[ROW.tobytes()]] * 2
 
 
+def test_connections_past_the_limit_are_refused_until_one_closes(repository):
+    def connect():
+        # Without this, channels to one address share a connection.
+        return grpc.insecure_channel(server.grpc_address, [("grpc.use_local_subchannel_pool", 1)])
+
+    def status(channel):
+        return health_pb2_grpc.HealthStub(channel).Check.future(health_pb2.HealthCheckRequest()).code().name
+
+    def newcomer():
+        with connect() as channel:
+            return status(channel)
+
+    with serve(repository, "--load", "none", "--max-connections", 1) as server:
+        with connect() as first:
+            assert [status(first), newcomer(), status(first)] == ["OK", "UNAVAILABLE", "OK"]
+        wait_for(lambda: newcomer() == "OK")
+
+
 def leave_http(server, stub):
     body = json.dumps({"inputs": ROW.tolist()}).encode()
     caller = socket.create_connection(("127.0.0.1", server.http_port))

@@ -1,7 +1,8 @@
 """Slow, idle and oversized requests, against a listener whose patience is short."""
 
 import asyncio
-from contextlib import asynccontextmanager
+import contextlib
+import re
 
 import pytest
 import uvloop
@@ -10,11 +11,12 @@ from model_store.errors import EmeritusError
 from service.config import Settings
 from service.errors import StartError
 from service.http import exchange as exchanges
-from service.http.connection import cancel_on_disconnect
+from service.http.connection import MAX_PIPELINED, cancel_on_disconnect
 from service.http.listener import Listener
 
 PATIENCE_S = 0.3
 POST = b"POST / HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n"
+CHUNKED = b"POST / HTTP/1.1\r\nhost: localhost\r\ntransfer-encoding: chunked\r\n\r\n"
 
 
 class App:
@@ -38,9 +40,9 @@ class App:
             self.cancelled.set()
 
 
-@asynccontextmanager
-async def connected(app, patience_s=PATIENCE_S):
-    listener = Listener(app, Settings(), 0, patience_s)
+@contextlib.asynccontextmanager
+async def connected(app, patience_s=PATIENCE_S, **settings):
+    listener = Listener(app, Settings(**settings), 0, patience_s)
     await listener.start()
     reader, writer = await asyncio.open_connection("127.0.0.1", listener.port)
     try:
@@ -117,6 +119,68 @@ def test_a_caller_who_leaves_cancels_the_work():
             await app.cancelled.wait()
 
     uvloop.run(scenario())
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "status"),
+    [
+        (0, CHUNKED + b"not a size\r\n", b"400"),
+        (1, b"hello\r\n\r\n", b"400"),
+        (2, CHUNKED + b"not a size\r\n", b"400"),
+        (MAX_PIPELINED + 1, POST % 0, b"429"),
+    ],
+)
+def test_a_refusal_waits_for_the_replies_ahead_of_it(good, bad, status):
+    reply = replies_to((POST % 1 + b"a") * good + bad, work=lambda: asyncio.sleep(0), patience_s=30)
+
+    assert re.findall(rb"HTTP/1.1 (\d+)", reply) == [b"200"] * good + [status]
+
+
+def test_trailers_are_not_taken_for_headers():
+    reply = replies_to(closing(CHUNKED) + b"2\r\nab\r\n0\r\nx-request-id: tail\r\ncontent-encoding: gzip\r\n\r\n")
+
+    assert b"tail" not in reply and reply.endswith(b"\r\n\r\n2")
+
+
+def test_connections_past_the_limit_are_refused_until_one_closes():
+    async def status(reader, writer):
+        writer.write(POST % 0)
+        return (await reader.readuntil(b"\r\n\r\n")).split()[1]
+
+    async def newcomer(port):
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        with contextlib.closing(writer):
+            return await status(reader, writer)
+
+    async def scenario():
+        async with connected(App(), patience_s=30, max_connections=1) as (listener, reader, writer):
+            assert await status(reader, writer) == b"200"
+            assert await newcomer(listener.port) == b"429"
+            writer.write(closing(POST % 0))
+            assert b"HTTP/1.1 200" in await reader.read()
+            assert await newcomer(listener.port) == b"200"
+
+    uvloop.run(scenario())
+
+
+def test_a_caller_who_leaves_with_replies_unread_is_no_error(caplog):
+    async def scenario():
+        replies = asyncio.Queue()
+
+        async def app(scope, receive, send):
+            cancel_on_disconnect(scope)
+            replies.put_nowait(None)
+            await exchanges.Exchange(scope, receive, send).reply(200, b"text/plain", bytes(32 << 20))
+
+        async with connected(app, patience_s=30) as (listener, _, writer):
+            writer.write(POST % 0 + POST % 0)
+            await replies.get(), await replies.get()
+            writer.transport.abort()
+            await listener.stop(30)
+
+    uvloop.run(scenario())
+
+    assert caplog.text == ""
 
 
 def test_a_caller_who_does_not_read_is_dropped():

@@ -19,7 +19,7 @@ from tests.service.servers import serve, suspended, wait_for
 
 X = np.float32([[1, 2, 3]])
 ONE_WORKER = ("--isolation", "process", "--workers", 1)
-PADDINGS = (0,)
+PADDINGS = (0, 100_000, 600_000)
 
 
 def raw_request(server, head, body=b""):
