@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Hashable
 from functools import partial
 
 from model_store.errors import EmeritusError, ModelError, NotFoundError
+from model_store.source import CONFIG_FILE, Source
 from service.budget import choose_evictions
 from service.config import MB, Settings, split_names
 from service.entry import Entry, Place
@@ -107,7 +108,7 @@ class Catalogue:
         entry = await self.find(name)
         entry.used = time.monotonic()
         number = entry.number(version)
-        served = await self._demand(entry, deadline) if entry.on_demand and not entry.served else entry.served
+        served = await self._demand(entry, deadline) if entry.awaits_demand(number) else entry.served
         if not served or (number is not None and number not in served):
             raise entry.unavailable(number)
         return served[max(served) if number is None else number]
@@ -173,7 +174,7 @@ class Catalogue:
         if self._settings.watch and (file := await asyncio.to_thread(place.storage.unfinished_file, place.name)):
             raise UnavailableError(f"{file} of model {entry.name!r} is still being written")
         stamp = await asyncio.to_thread(place.storage.stamp, place.name)
-        served, failures = await self._open_versions(entry, place, versions)
+        served, failures = await self._open_versions(entry, place, versions, watched=if_still is not None)
         if if_still is not None and if_still != await asyncio.to_thread(place.storage.stamp, place.name):
             return
         # An old version that never worked is listed, but does not make every later load a failure.
@@ -193,14 +194,16 @@ class Catalogue:
             raise type(failures[serious])(f"version {serious}: " * (len(versions) > 1) + str(failures[serious]))
 
     async def _open_versions(
-        self, entry: Entry, place: Place, versions: list[int]
+        self, entry: Entry, place: Place, versions: list[int], *, watched: bool
     ) -> tuple[dict[int, ServedModel], dict[int, EmeritusError]]:
         served: dict[int, ServedModel] = {}
         failures: dict[int, EmeritusError] = {}
         for version in reversed(versions):
             source = partial(place.storage.open, place.name, version)
+            serving, default = entry.served.get(version), entry.default
+            vet = partial(_require_settings, default) if watched and default and version >= default.version else None
             try:
-                loaded = await self.loader.load(entry.name, version, source, entry.metrics, entry.served.get(version))
+                loaded = await self.loader.load(entry.name, version, source, entry.metrics, serving, vet)
                 if not self.fits_alone(served | {version: loaded}):
                     raise ModelError("it does not fit in --max-memory-mb beside the model's newer versions")
                 served[version] = loaded
@@ -227,7 +230,8 @@ class Catalogue:
             async with self.changing(entry.name):
                 storage, name = entry.place
                 hopeless = set(entry.stored) <= set(entry.errors)
-                if not entry.served and not (hopeless and entry.stamp == await asyncio.to_thread(storage.stamp, name)):
+                hopeless = hopeless and entry.stamp == await asyncio.to_thread(storage.stamp, name)
+                if (entry.untried or not entry.served) and not hopeless:
                     await self._load_versions(entry, entry.place)
         except EmeritusError:
             if not entry.errors:
@@ -258,3 +262,17 @@ class Catalogue:
             f"; did you mean {near!r}?" for near in difflib.get_close_matches(name[:100], self.entries, 1)
         )
         return NotFoundError(f"there is no model {name!r:.200}{nearest}")
+
+
+def _require_settings(serving: ServedModel, successor: Source) -> None:
+    """A copy may pause between files, and without its settings a model loads but gives other answers."""
+    if _has_settings(serving.model.source) and not _has_settings(successor):
+        raise ModelError(
+            f"it has no settings in a {CONFIG_FILE}, unlike what is serving, so --watch takes it for half copied; "
+            f"add the file, or POST /models/{serving.name}/load to serve it as it is"
+        )
+
+
+def _has_settings(source: Source) -> bool:
+    # `handler` may come from the flag.
+    return bool(source.config.model_dump(exclude_defaults=True, exclude={"handler"}))

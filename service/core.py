@@ -95,7 +95,7 @@ class Core:
         """Whether a request would be taken. Raises `NotFoundError` for an unknown model or version."""
         entry = await self.catalogue.find(name)
         number = entry.number(version)
-        would_load = entry.on_demand and not entry.served and not entry.error(number)
+        would_load = entry.awaits_demand(number) and not entry.error(number)
         return (entry.state(number) == "ready" or would_load) and not self.draining
 
     async def listing(self) -> list[dict[str, Any]]:

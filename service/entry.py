@@ -122,8 +122,8 @@ class Entry:
             return self.summary(version)
         return self.summary(version) | {
             "device": served.device,
-            "inputs": [_tensor(spec) for spec in served.inputs],
-            "outputs": [_tensor(spec) for spec in served.outputs],
+            "inputs": list(map(tensor_metadata, served.inputs)),
+            "outputs": list(map(tensor_metadata, served.outputs)),
             "stateful": served.stateful,
             "batchable": served.batchable,
             "batch_obstacle": served.model.batch_obstacle,
@@ -138,6 +138,6 @@ def _collect_if_alive(model: Callable[[], object]) -> None:
         gc.collect()
 
 
-def _tensor(spec: TensorSpec) -> dict[str, Any]:
+def tensor_metadata(spec: TensorSpec) -> dict[str, Any]:
     shape = [FREE] if spec.shape is None else list(spec.shape)
     return {"name": spec.name, "datatype": spec.datatype or "FP32", "shape": shape}

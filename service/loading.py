@@ -9,11 +9,12 @@ from collections.abc import Callable
 import numpy as np
 
 from model_store.background import open_model
-from model_store.errors import EmeritusError, InputError, LimitError, ModelError
+from model_store.errors import ConfigError, DeviceError, EmeritusError, InputError, LimitError, ModelError
 from model_store.reference import Reference
-from model_store.source import Source
+from model_store.source import CONFIG_FILE, Source
 from model_store.tensors import FREE, Array
 from service.config import MB, Settings
+from service.errors import load_failure
 from service.logs import fields
 from service.metrics import ModelMetrics
 from service.pool import Pool, WorkerLost, make_cache
@@ -43,8 +44,12 @@ class Loader:
         open_source: Callable[..., Source],
         metrics: ModelMetrics,
         serving: ServedModel | None = None,
+        vet: Callable[[Source], None] | None = None,
     ) -> ServedModel:
-        """Gives `serving` back, open sequences and all, if the files are still the same. Raises `EmeritusError`."""
+        """Gives `serving` back, open sequences and all, if the files are still the same. Raises `EmeritusError`.
+
+        `vet` may refuse other files before they are converted.
+        """
         async with self._turns:
             started = time.monotonic()
             try:
@@ -54,13 +59,15 @@ class Loader:
                     source = await asyncio.to_thread(open_source, handler=self._settings.handler)
                 if serving and (source.digest, source.config) == (serving.model.source.digest, serving.model.config):
                     return serving
+                if vet is not None:
+                    vet(source)
                 served = await self._convert(name, version, source, metrics)
                 await self._try_out(served)
             except Exception as error:
                 metrics.load_failures += 1
-                failure = _typed(error)
+                failure = load_failure(error)
                 details = fields(model=name, version=version, error=str(failure))
-                log.warning("model failed to load", exc_info=failure is not error, extra=details)
+                log.warning("model failed to load", exc_info=not isinstance(error, EmeritusError), extra=details)
                 raise failure from None
         metrics.loads += 1
         seconds = round(time.monotonic() - started, 3)
@@ -68,7 +75,11 @@ class Loader:
         return served
 
     async def _convert(self, name: str, version: int, source: Source, metrics: ModelMetrics) -> ServedModel:
-        device = self._pool.resolve(source.config.device).partition(",")[0]
+        try:
+            device = self._pool.resolve(source.config.device).partition(",")[0]
+        except DeviceError as error:
+            # The server's own devices were checked at start, so another try would not help.
+            raise ConfigError(f"{CONFIG_FILE}: {error}") from None
         model = await asyncio.to_thread(open_model, source, device, self._cache)
         budget_mb = self._settings.max_memory_mb
         if budget_mb is not None and model.nbytes > budget_mb * MB:
@@ -111,11 +122,3 @@ def example_inputs(served: ServedModel) -> dict[str, Array] | None:
             return None
         arrays[spec.name] = np.ones(sizes, spec.dtype)
     return arrays
-
-
-def _typed(error: Exception) -> EmeritusError:
-    if isinstance(error, InputError):
-        return ModelError(str(error))
-    if isinstance(error, EmeritusError):
-        return error
-    return ModelError(f"loading failed with {type(error).__name__}: {error}")

@@ -81,7 +81,11 @@ async def _serve(settings: Settings) -> None:
 
         async def work() -> None:
             await _load(core, {title: listener.port for title, listener in listeners.items()}, pool.devices)
-            await (Watcher(core.catalogue, settings.poll_s).run() if settings.watch else asyncio.Future())
+            await (
+                Watcher(core.catalogue, settings.poll_s, settings.settle_s).run()
+                if settings.watch
+                else asyncio.Future()
+            )
 
         working, waiting = asyncio.create_task(work()), asyncio.create_task(signalled.get())
         await asyncio.wait([working, waiting], return_when=asyncio.FIRST_COMPLETED)

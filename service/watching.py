@@ -14,10 +14,11 @@ log = logging.getLogger(__name__)
 
 
 class Watcher:
-    def __init__(self, catalogue: Catalogue, poll_s: float) -> None:
+    def __init__(self, catalogue: Catalogue, poll_s: float, settle_s: float) -> None:
         self._catalogue = catalogue
         self._storage = catalogue.storage
         self._poll_s = poll_s
+        self._settle_s = max(settle_s, poll_s) if self._storage.remote else settle_s
         self._stirred = asyncio.Event()
         self._unsettled: dict[str, Hashable] = {}
         self._following: dict[str, asyncio.Task[None]] = {}
@@ -31,11 +32,11 @@ class Watcher:
             while True:
                 self._stirred.clear()
                 await self._look()
-                await asyncio.sleep(self._storage.settle_s)
+                await asyncio.sleep(self._settle_s)
                 if not self._unsettled:
                     # Network mounts and object stores send no events.
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(self._stirred.wait(), self._poll_s - self._storage.settle_s)
+                        await asyncio.wait_for(self._stirred.wait(), self._poll_s - self._settle_s)
 
     async def _listen(self) -> None:
         try:

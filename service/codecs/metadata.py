@@ -8,6 +8,7 @@ from model_store.errors import InputError
 from model_store.tensors import FREE, TensorSpec
 from service.codecs.tensors import shown
 from service.core import Core
+from service.entry import tensor_metadata
 from service.served import ServedModel
 
 SERVER = {
@@ -31,8 +32,8 @@ def model_metadata(core: Core, served: ServedModel) -> dict[str, Any]:
         "name": served.name,
         "versions": [str(number) for number in core.catalogue.versions_of(served.name)],
         "platform": served.platform,
-        "inputs": [_tensor(spec) for spec in served.inputs],
-        "outputs": [_tensor(spec) for spec in served.outputs],
+        "inputs": list(map(tensor_metadata, served.inputs)),
+        "outputs": list(map(tensor_metadata, served.outputs)),
     }
 
 
@@ -78,13 +79,8 @@ def check_load_parameters(parameters: Iterable[str]) -> None:
             )
 
 
-def _tensor(spec: TensorSpec) -> dict[str, Any]:
-    shape = [FREE] if spec.shape is None else list(spec.shape)
-    return {"name": spec.name, "datatype": spec.datatype or "FP32", "shape": shape}
-
-
 def _configured(spec: TensorSpec, batched: bool) -> dict[str, Any]:
-    tensor = _tensor(spec)
+    tensor = tensor_metadata(spec)
     data_type = "TYPE_STRING" if spec.datatype == "BYTES" else f"TYPE_{tensor['datatype']}"
     return {"name": spec.name, "data_type": data_type, "dims": tensor["shape"][batched:]}
 

@@ -13,8 +13,8 @@ class Storage(ABC):
     """Methods block, but for `listen`, and raise `UnavailableError` while the repository is out of reach."""
 
     title: str
-    settle_s: float
-    """How long a model's files must lie unchanged before they are taken for whole."""
+    remote = False
+    """Each look at it is a request to another server."""
     folder: Path | None = None
     """The folder that uploads are staged in, if it takes any."""
 

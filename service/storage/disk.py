@@ -25,6 +25,7 @@ from service.storage.base import Storage
 # What rsync, browsers and cloud clients call a file until they have finished it.
 _UNFINISHED = re.compile(r".*\.(part|partial|tmp|crdownload|download|filepart|_COPYING_)|\..+\.\w+\.[A-Za-z0-9]{6}")
 ABANDONED_AFTER_S = 600
+_TIME_STAMP_STEP_S = 1.0
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +34,6 @@ _LooseFiles: TypeAlias = tuple[Mapping[str, list[str]], Mapping[str, list[str]]]
 
 
 class DiskStorage(Storage):
-    settle_s = 1.0
-
     def __init__(self, repository: Repository) -> None:
         self.repository = repository
         self.title = "the embedded examples" if repository.embedded else encodable(str(repository.path))
@@ -128,7 +127,7 @@ class DiskStorage(Storage):
             return {}, {}
         listed, files = self._loose
         # A second change may share the time stamp of the first.
-        if listed is None or listed[0] != changed or listed[1] < changed + self.settle_s:
+        if listed is None or listed[0] != changed or listed[1] < changed + _TIME_STAMP_STEP_S:
             now = time.time()
             names = [path.name for path in _walk(folder, depth=0) if not is_hidden(path.name)]
             by_stem = defaultdict(list)

@@ -24,9 +24,10 @@ _MARKS = ("ETag", "etag", "generation", "mtime", "last_modified", "created")
 
 
 class ObjectStorage(Storage):
+    remote = True
+
     def __init__(self, url: str, settings: Settings) -> None:
         self.title = re.sub(r"(?<=://)[^/]*@|\?.*", "", url)
-        self.settle_s = settings.poll_s
         try:
             import fsspec
 

@@ -194,6 +194,8 @@ async def test_an_upload_becomes_the_next_version_only_if_it_loads(repository, h
         for name in ("m", "never"):
             with pytest.raises(ModelError):
                 await upload(h, name, write_broken)
+        with pytest.raises(ModelError, match=r"model\.toml: unknown device 'tpu'"):
+            await upload(h, "m", lambda folder: (write_affine(folder) / "model.toml").write_text('device = "tpu"'))
         for name in ("..", ".hidden", "a/b", "7", "x" * 200):
             with pytest.raises(InputError, match="cannot name a model"):
                 await upload(h, name, write_affine)
@@ -208,6 +210,16 @@ async def test_an_upload_becomes_the_next_version_only_if_it_loads(repository, h
     files = sorted(path.relative_to(repository).as_posix() for path in repository.rglob("*.*"))
     assert files == ["both/1/model.onnx", "m/2/model.onnx", "m/model.onnx", "new/1/model.onnx"]
     async with harness() as h:
+        assert [await h.predict("m", X, version) for version in (1, None)] == [scaled(1), scaled(2)]
+
+
+@asynchronous
+async def test_on_demand_older_versions_still_load_after_an_upload(repository, harness):
+    write_affine(repository / "m/1", 1)
+    async with harness(load="on-demand") as h:
+        await upload(h, "m", lambda folder: write_affine(folder, 2))
+
+        assert await h.core.model_ready("m", 1)
         assert [await h.predict("m", X, version) for version in (1, None)] == [scaled(1), scaled(2)]
 
 

@@ -1,5 +1,7 @@
 import asyncio
 import contextlib
+import errno
+import os
 import resource
 import shutil
 
@@ -69,8 +71,7 @@ def test_a_loose_model_changes_with_its_own_and_shared_files_only(repository, tm
 
 @contextlib.contextmanager
 def watching(catalogue):
-    catalogue.storage.settle_s = 0.01
-    task = asyncio.create_task(Watcher(catalogue, poll_s=0.05).run())
+    task = asyncio.create_task(Watcher(catalogue, poll_s=0.05, settle_s=0.01).run())
     yield
     assert task.cancel(), "the watcher has stopped"
 
@@ -89,6 +90,47 @@ async def test_a_model_loaded_by_name_comes_back_with_its_files(repository, harn
             await until(lambda: h.core.catalogue.versions_of("m"))
         assert await h.predict("m", X) == (X * 3 + 1).tolist()
         assert await h.states() == {"m": "ready", "other": "unloaded"}
+
+
+@pytest.mark.parametrize("copied_to", ["m/1", "m/2"])
+@asynchronous
+async def test_weights_that_arrive_before_their_settings_do_not_take_over(repository, harness, copied_to):
+    settings = 'outputs = ["y"]'
+    (write_affine(repository / "m/1", 1) / "model.toml").write_text(settings)
+    async with harness() as h:
+        entry = h.core.catalogue.entries["m"]
+        with watching(h.core.catalogue):
+            shutil.rmtree(repository / copied_to, ignore_errors=True)
+            write_affine(repository / copied_to, 2)
+            await until(entry.error)
+            assert "model.toml" in entry.error()
+            assert await h.predict("m", X) == (X + 1).tolist()
+
+            (repository / copied_to / "model.toml").write_text(settings)
+
+            await until(lambda: not entry.error())
+        assert await h.predict("m", X) == (X * 2 + 1).tolist()
+
+        write_affine(repository / "m/3", 3)
+        await h.core.load("m")
+        assert await h.predict("m", X) == (X * 3 + 1).tolist()
+
+
+@asynchronous
+async def test_a_load_that_the_machine_failed_is_tried_again(repository, harness, monkeypatch):
+    def full_disk(*_):
+        monkeypatch.undo()
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    async with harness() as h:
+        write_affine(repository / "m", 3)
+        monkeypatch.setattr(h.core.catalogue.storage, "open", full_disk)
+        with pytest.raises(UnavailableError, match="No space left"):
+            await h.core.load("m")
+
+        with watching(h.core.catalogue):
+            await until(lambda: h.core.catalogue.versions_of("m"))
+        assert await h.predict("m", X) == (X * 3 + 1).tolist()
 
 
 @pytest.mark.parametrize("method", ["scan", "stamp", "versions"])
