@@ -52,6 +52,9 @@ class Case:
     def can_batch(self):
         return self.spec.get("batchable") and all(item["shape"][:1] == [-1] for item in self.spec["inputs"])
 
+    def batch_obstacle(self, model):
+        return model.program_for(model.check(next(self.passes())[0])).signature.batch_obstacle
+
     def compare(self, got, want, rows=...):
         assert len(got) == len(want), f"{len(got)} outputs, expected {len(want)}"
         for (name, actual), whole in zip(got.items(), want, strict=True):
@@ -132,7 +135,7 @@ def main():
                     traceback.print_exc()
                 continue
             if case.spec.get("batchable"):
-                obstacle = model.program_for(model.check(next(case.passes())[0])).signature.batch_obstacle
+                obstacle = case.batch_obstacle(model)
                 proven.append(obstacle is None)
                 if obstacle:
                     print(f"unproven {case.name}: {obstacle}")

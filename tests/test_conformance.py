@@ -1,4 +1,3 @@
-import numpy as np
 import onnxruntime
 import pytest
 
@@ -14,7 +13,10 @@ def each(cases):
 
 @each(CASES)
 def test_gives_the_original_frameworks_numbers_or_refuses(case):
-    case.check()
+    model = case.check()
+
+    if case.spec.get("batchable"):
+        assert case.batch_obstacle(model) is None
 
 
 @each(NETWORKS)
@@ -33,12 +35,3 @@ def test_export_runs_in_plain_onnxruntime(case, tmp_path):
 
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx", providers=["CPUExecutionProvider"])
     case.compare(dict(enumerate(session.run(None, inputs))), want)
-
-
-def test_nearly_every_batchable_case_is_proven_so():
-    proven = {}
-    for case in filter(lambda case: case.spec.get("batchable"), CASES):
-        model = case.load()
-        proven[case.name] = model.program_for(model.check(next(case.passes())[0])).signature.batchable
-
-    assert np.mean(list(proven.values())) >= 0.95, [name for name in proven if not proven[name]]
