@@ -147,7 +147,7 @@ def test_versions_and_sequences(page):
     press(page, "Fill in an example")
     press(page, "Run")
     expect(page.locator("#answer details")).to_contain_text("[[11.0,11.0,11.0]]")
-    page.get_by_label("Version").select_option("1")
+    page.get_by_role("combobox", name="Version").select_option("1")
     expect(page.locator("#answer")).to_have_text("The answer appears here.")
     run_json(page, '{"inputs": {"x": [[1, 2, 3]]}}')
     expect(page.locator("#answer details")).to_contain_text("[[3.0,5.0,7.0]]")
