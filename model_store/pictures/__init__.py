@@ -141,4 +141,9 @@ def _picture_input(source: Source, spec: TensorSpec, shape: Shape, config: Image
     size = normalisation.size if FREE in (height, width) else (height, width)
     if size is None and config.resize != "none" and "resize" in config.model_fields_set:
         raise ConfigError(f"{where}: resize = {config.resize!r} needs a height and a width in the input's `shape`")
+    if size is None and config.resize != "none" and source.config.handler in _HANDLERS:
+        raise ConfigError(
+            f"handler {source.config.handler!r} resizes pictures, but signature.json gives no height and width for "
+            f"input {spec.name!r}; state its `shape` under [[inputs]] in model.toml"
+        )
     return _PictureInput(spec, config, normalisation, channels_last, None if config.resize == "none" else size)

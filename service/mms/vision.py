@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeAlias
 from urllib.parse import parse_qsl
 
-from model_store.errors import InputError
+from model_store.errors import ConfigError, InputError
 from model_store.labels import best_classes
 from model_store.model import Model
 from model_store.tensors import Array
@@ -47,6 +47,11 @@ async def classify(model: Model, exchange: Exchange, body: Buffer, forward: Forw
 def _read_picture(model: Model, exchange: Exchange, body: Buffer) -> Array | str:
     """The input, or the stock handler's complaint."""
     name = model.inputs[0].name
+    if name not in model.pictures.input_names:
+        raise ConfigError(
+            f"handler {model.config.handler!r} takes pictures, but signature.json gives no picture's shape for input "
+            f"{name!r}; state its `shape` under [[inputs]] in model.toml"
+        )
     fields = _fields(exchange, body)
     if model.config.handler == "mms-gluon":
         if name not in fields:

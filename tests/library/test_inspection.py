@@ -68,7 +68,7 @@ def test_starter_guesses_pixels_from_the_models_origin_and_datatype(name, dataty
 def test_starter_keeps_what_a_handler_or_the_owner_has_settled():
     files = classifier() | {"synset.txt": b"a\nb\n"}
 
-    settings = starter(files, handler="mms-gluon", inputs=[{"image": {"channels": "bgr"}}])
+    settings = starter(files, handler="mms-gluon", inputs=[{"shape": [-1, 3, 8, 8], "image": {"channels": "bgr"}}])
 
     image = settings["inputs"][0]["image"]
     assert (image["channels"], image["scale"], image["std"]) == ("bgr", 1 / 255, [0.229, 0.224, 0.225])

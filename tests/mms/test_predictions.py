@@ -4,6 +4,7 @@ import json
 import numpy as np
 import pytest
 
+import model_store
 from tests.mms import archives
 from tests.mms.archives import LABELS, PIXELS, SAMPLE, assert_best_five, assert_fault, pack, png, probabilities
 
@@ -22,6 +23,8 @@ def server(tmp_path_factory):
     pack(models / "flowers.mar", archives.mar("flowers", softmax_axis=None), "mms-gluon")
     pack(models / "signs.model", archives.old_model("signs", 12), "mms-vision")
     pack(models / "gapped.mar", archives.mar("gapped", labels=GAPPED_LABELS), "mms-vision")
+    flat = json.dumps({"inputs": [{"data_name": "data", "data_shape": [0, 72]}]}).encode()
+    pack(models / "flat.mar", archives.mar("flat") | {"signature.json": flat}, "mms-vision")
     pack(models / "custom.mar", archives.mar("custom"))
     pack(models / "installed.mar", {k: v for k, v in archives.mar("installed").items() if not k.endswith(".py")})
     pack(models / "churn.tar.gz", archives.sagemaker(epochs=(0, 5)), "sagemaker-mxnet")
@@ -81,6 +84,19 @@ def test_a_picture_is_stretched_and_may_come_with_curls_default_type(server):
 def test_a_bad_upload_gets_the_stock_handlers_words_and_200(server, request_, text):
     reply = server.old.post("/predictions/pets", **request_)
     assert (reply.status_code, reply.text) == (200, text)
+
+
+def test_a_model_that_takes_no_pictures_does_not_blame_the_upload(server):
+    assert_fault(
+        server.old.post("/predictions/flat", content=archives.png()), 400, "InvalidModelException", "signature"
+    )
+
+
+def test_a_handler_with_no_size_to_stretch_to_is_refused():
+    signature = json.dumps({"inputs": [{"data_name": "data", "data_shape": [0, 3, 0, 0]}]}).encode()
+
+    with pytest.raises(model_store.ConfigError, match="no height and width for input 'data'"):
+        model_store.load(archives.mar("pets") | {"signature.json": signature}, handler="mms-vision")
 
 
 def test_gluon_normalises_applies_softmax_and_needs_its_field(server):
