@@ -18,7 +18,7 @@ def made_up_inputs(model: Model, shapes: Mapping[str, Shape]) -> dict[str, Array
     ones = {spec.name: np.ones(shapes[spec.name], spec.dtype) for spec in model.inputs}
     rng = np.random.default_rng(0)
     noise = {
-        name: rng.standard_normal(array.shape).astype(array.dtype) if array.dtype.kind == "f" else array
+        name: np.asarray(rng.standard_normal(array.shape), array.dtype) if array.dtype.kind == "f" else array
         for name, array in ones.items()
     }
     try:
