@@ -1,15 +1,15 @@
 """Which of a folder's files make up the model, and in what format."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 
 from model_store.config import ModelConfig
 from model_store.errors import ConfigError, FormatError
 from model_store.formats import FORMATS, Format
-from model_store.listing import Kind, Listing, is_named_as_model, is_side_file, stem_of
+from model_store.listing import Kind, Listing, is_named_as_model, is_side_file, is_text, stem_of
 
-_EPOCH = re.compile(r"(.*)-(\d{4,})\.params")
+MAX_TEXT_BYTES = 16 << 20
+"""Larger text files are left out, unless `model.toml` names them."""
 
 
 def files_named_by(config: ModelConfig) -> Iterator[str]:
@@ -19,6 +19,17 @@ def files_named_by(config: ModelConfig) -> Iterator[str]:
     for pixels in (*(entry.image for entry in config.inputs), config.output_image):
         if pixels:
             yield from (statistic for statistic in (pixels.mean, pixels.std) if isinstance(statistic, str))
+
+
+def files_nearby(listing: Listing) -> Iterator[str]:
+    """The side files that `model.toml` need not name: labels, statistics, manifests and an archive's code."""
+    for file in listing.names:
+        if "/" not in file and is_side_file(file):
+            yield file
+        elif is_text(file) and not file.endswith(".toml") and listing.size(file) <= MAX_TEXT_BYTES:
+            nearby = "/" not in file or file.startswith("MAR-INF/") or file.endswith(".py")
+            if nearby and not listing.kind(file).format:
+                yield file
 
 
 def _among(listing: Listing, names: Iterable[str], side_files: Sequence[str]) -> list[str]:
@@ -58,9 +69,13 @@ def with_companions(listing: Listing, name: str, side_files: Sequence[str]) -> l
     return [name, *(unclaimed or (halves if kind.weights else ()))]
 
 
+def _epoch_of(name: str) -> tuple[str, int] | None:
+    return next((epoch for format in FORMATS.values() if (epoch := format.epoch_of(name))), None)
+
+
 def without_old_epochs(names: Sequence[str]) -> list[str]:
     """A training run leaves a checkpoint for each epoch, of which only the last is used."""
-    epochs = {name: (match[1], int(match[2])) for name in names if (match := _EPOCH.fullmatch(name))}
+    epochs = {name: epoch for name in names if (epoch := _epoch_of(name))}
     last = dict(sorted(epochs.values()))
     return [name for name in names if name not in epochs or epochs[name][1] == last[epochs[name][0]]]
 
@@ -89,7 +104,7 @@ def recognise(listing: Listing, names: Sequence[str], *, insist: bool) -> tuple[
     if impostors := [name for name in suspects if kinds[name].impostor]:
         advice = " (or leave it out with `files` in model.toml)" if whole and not insist else ""
         raise FormatError("; ".join(_describe(listing, name) for name in impostors) + advice)
-    if damaged := [name for name in suspects if not insist and _EPOCH.fullmatch(name)]:
+    if damaged := [name for name in suspects if not insist and _epoch_of(name)]:
         raise FormatError("; ".join(_describe(listing, name) for name in damaged))
     return format, list(names) if insist else own + suspects
 

@@ -2,9 +2,9 @@
 
 import difflib
 import hashlib
+import mmap
 import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -21,22 +21,24 @@ from model_store.listing import (
     children,
     is_named_as_model,
     is_side_file,
-    is_text,
     is_version_folder,
     stem_of,
     versions_in,
 )
-from model_store.selection import candidates, files_named_by, recognise, with_companions, without_old_epochs
+from model_store.selection import (
+    candidates,
+    files_named_by,
+    files_nearby,
+    recognise,
+    with_companions,
+    without_old_epochs,
+)
 from model_store.snapshot import Snapshot
 
-SourceLike: TypeAlias = str | os.PathLike[str] | Mapping[str, bytes | bytearray | memoryview]
+SourceLike: TypeAlias = str | os.PathLike[str] | Mapping[str, bytes | bytearray | memoryview | str]
 
 CONFIG_FILE = "model.toml"
 EXAMPLES = Path(__file__).parent / "examples"
-MAX_TEXT_BYTES = 16 << 20
-"""Larger text files are left out, unless `model.toml` names them."""
-
-_ONNX_DATA_FILE = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x1f])")
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,10 +109,12 @@ def open_source(
     model's folder. Other keywords take the place of `model.toml`'s keys.
     """
     if isinstance(source, Mapping):
-        files = {_checked(name, "the files given"): bytes(data) for name, data in source.items()}
+        files = {_checked(name, "the files given"): _contents(name, data) for name, data in source.items()}
         listing = Memory("the mapping of files", files)
         return _open("model", listing, _settings(listing, CONFIG_FILE), overrides)
 
+    if not isinstance(source, str | os.PathLike):
+        raise ConfigError(f"got {type(source).__name__}, expected a path, or files in memory as {{name: bytes}}")
     path = locate(source)
     folder = path if path.is_dir() else path.parent
     home = folder.parent if is_version_folder(folder) and folder.parent != root else folder
@@ -145,6 +149,12 @@ _Settings: TypeAlias = tuple[bytes, str] | tuple[()]
 
 def _settings(listing: Listing, *names: str) -> _Settings:
     return next(((listing.read(name, MAX_CONFIG_BYTES + 1), name) for name in names if name in listing), ())
+
+
+def _contents(name: str, data: object) -> bytes:
+    if not isinstance(data, bytes | bytearray | memoryview | str | mmap.mmap):
+        raise ConfigError(f"the files given: {name!r} is {type(data).__name__}, expected its contents as bytes")
+    return data.encode() if isinstance(data, str) else bytes(data)
 
 
 def _checked(name: str, where: str) -> str:
@@ -188,20 +198,12 @@ def _open(
             nearest = "".join(f"; did you mean {near!r}?" for near in difflib.get_close_matches(file, listing.names, 1))
             raise ConfigError(f"`files` names {file!r}, which is not in {listing.title}{nearest}")
     chosen = wanted or (with_companions(listing, named, side_files) if named else found)
-    if not wanted and not config.handler and not any(file.endswith("MANIFEST.json") for file in listing.names):
+    if not wanted and not config.handler:
         chosen = without_old_epochs(chosen)
     format, chosen = recognise(listing, chosen, insist=bool(wanted))
     config = config.model_copy(update={"files": tuple(wanted) or None})
 
-    snapshot = unpacked or Snapshot()
-    if not unpacked:
-        # A recording beside several models could be any one's.
-        others = (file for file in listing.names if file not in (*chosen, *side_files) and not is_side_file(file))
-        alone = not named or present or not any(listing.kind(file).graph for file in others)
-        ambient = (file for file in _side_files(listing) if alone or not file.lower().startswith("reference."))
-        _copy(listing, [*chosen, *side_files, *ambient], snapshot)
-        if format.name == "onnx":
-            _copy(listing, list(_data_files(snapshot, chosen)), snapshot)
+    snapshot = unpacked or _copy_model(listing, format, chosen, side_files, may_be_loose=bool(named and not present))
     left_out = frozenset(
         file
         for file, data in snapshot.views().items()
@@ -223,25 +225,27 @@ def _open_archive(
     return _open(name, Memory(archive, snapshot.views()), settings, overrides, unpacked=snapshot)
 
 
-def _side_files(listing: Listing) -> Iterator[str]:
-    for file in listing.names:
-        if "/" not in file and is_side_file(file):
-            yield file
-        elif is_text(file) and not file.endswith(".toml") and listing.size(file) <= MAX_TEXT_BYTES:
-            nearby = "/" not in file or file.startswith("MAR-INF/") or file.endswith(".py")
-            if nearby and not listing.kind(file).format:
-                yield file
+def _copy_model(
+    listing: Listing, format: Format, chosen: Sequence[str], side_files: Sequence[str], *, may_be_loose: bool
+) -> Snapshot:
+    snapshot = Snapshot()
+    # A recording beside several models could be any one's.
+    others = (file for file in listing.names if file not in (*chosen, *side_files) and not is_side_file(file))
+    alone = not may_be_loose or not any(listing.kind(file).graph for file in others)
+    nearby = (file for file in files_nearby(listing) if alone or not file.lower().startswith("reference."))
+    _copy(listing, [*chosen, *side_files, *nearby], snapshot)
+    _copy(listing, _data_files(format, snapshot, chosen), snapshot)
+    return snapshot
 
 
-def _data_files(snapshot: Snapshot, graphs: Sequence[str]) -> Iterator[str]:
-    """The files in which an ONNX graph says that its weights lie."""
+def _data_files(format: Format, snapshot: Snapshot, graphs: Sequence[str]) -> list[str]:
     views = snapshot.views()
-    for graph in graphs:
-        for match in _ONNX_DATA_FILE.finditer(views[graph]):
-            length = sum((byte & 0x7F) << 7 * index for index, byte in enumerate(match[1]))
-            location = bytes(views[graph][match.end() : match.end() + length]).decode(errors="replace")
-            if inner_name(location):
-                yield (Path(graph).parent / (inner_name(location) or "")).as_posix()
+    return [
+        (Path(graph).parent / location).as_posix()
+        for graph in graphs
+        for location in map(inner_name, format.data_files(views[graph]))
+        if location
+    ]
 
 
 def _copy(listing: Listing, files: Sequence[str], snapshot: Snapshot) -> None:

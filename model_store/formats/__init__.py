@@ -5,7 +5,7 @@ Nothing of a format is imported until one of its files is met, so files are reco
 
 import importlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -26,12 +26,25 @@ class Format:
     """Matches the start of a file that describes a network."""
     weights: bytes | None = None
     """Matches the start of a file that is of no use without one that does."""
+    epochs: str | None = None
+    """Matches the name of one of a training run's checkpoints. Its groups are the run and the epoch."""
+    data_file: bytes | None = None
+    """Matches where a graph names a file that holds its weights. Its group is the name's length, which comes last."""
 
     def is_graph(self, data: bytes | memoryview) -> bool:
         return re.match(self.graph, data[:HEAD_BYTES], re.DOTALL) is not None
 
     def is_weights(self, data: bytes | memoryview) -> bool:
         return self.weights is not None and re.match(self.weights, data[:HEAD_BYTES], re.DOTALL) is not None
+
+    def epoch_of(self, name: str) -> tuple[str, int] | None:
+        match = re.fullmatch(self.epochs, name) if self.epochs else None
+        return (match[1], int(match[2])) if match else None
+
+    def data_files(self, graph: memoryview) -> Iterator[str]:
+        for match in re.finditer(self.data_file, graph) if self.data_file else ():
+            length = sum((byte & 0x7F) << 7 * index for index, byte in enumerate(match[1]))
+            yield bytes(graph[match.end() : match.end() + length]).decode(errors="replace")
 
     def open(self, files: Mapping[str, memoryview], config: "ModelConfig") -> "Adapter":
         adapter: Adapter = importlib.import_module(f"{__name__}.{self.name}.adapter").open_model(files, config)
@@ -53,6 +66,7 @@ FORMATS = {
             + _TEXT
             + rb'"(?:nodes"\s*:\s*\[\s*\{[^\[\]]*?"(?:op|attrs?|inputs)|arg_nodes)"',
             weights=rb"\x12\x01\0{14}",
+            epochs=r"(?i)(.*)-([0-9]{4,18})\.params",
         ),
         Format(
             "caffe",
@@ -83,6 +97,7 @@ FORMATS = {
             "ONNX",
             "onnx_onnxv1",
             graph=rb"\x08[\x01-\x1f](?:\x12[\x00-\x7f](?:[ -~]|(?<=\0))|[\x1a\x22\x28\x32\x3a\x42])",
+            data_file=rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x1f])",
         ),
     )
 }

@@ -3,6 +3,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -228,3 +229,16 @@ def test_an_impostor_is_named(tmp_path, name, beside, data, what):
 
 def test_another_frameworks_checkpoint_beside_a_whole_model_is_ignored(tmp_path):
     assert set(open_source(lay_out(tmp_path, MXNET | {"original.pth": pickle.dumps({})})).files) == set(MXNET)
+
+
+def test_a_file_in_memory_may_be_text():
+    assert contents(open_source(MXNET | {"net-symbol.json": SYMBOL.decode()}).files) == MXNET
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [(T7, "got bytes, expected a path"), (None, "got NoneType"), ({"net.t7": Path("net.t7")}, "'net.t7' is PosixPath")],
+)
+def test_what_is_neither_a_path_nor_files_is_named(source, message):
+    with pytest.raises(ConfigError, match=message):
+        open_source(source)

@@ -15,7 +15,6 @@ from model_store.tensors import FREE, Array, Shape
 Files = Mapping[str, memoryview]
 
 _FORMAT = FORMATS["mxnet"]
-_EPOCH = re.compile(r"(.*)-(\d{1,18})\.params", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ def _params_file(files: Files, symbol_file: str, config: ModelConfig) -> str | N
     # A file that only has the name counts too, so that its damage is what gets reported.
     named = [name for name in files if name.lower().endswith(".params")]
     candidates = sorted(named or (name for name, data in files.items() if _FORMAT.is_weights(data)))
-    epochs = {name: (found[1], int(found[2])) for name in candidates if (found := _EPOCH.fullmatch(name))}
+    epochs = {name: found for name in candidates if (found := _FORMAT.epoch_of(name))}
     prefix = symbol_file.removesuffix(".json").removesuffix("-symbol")
     own = {name: epoch for name, (stem, epoch) in epochs.items() if stem == prefix}
     if not own and len({stem for stem, _ in epochs.values()}) == 1 and len(epochs) == len(candidates):
