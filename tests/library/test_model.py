@@ -1,3 +1,5 @@
+import cProfile
+import pstats
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -116,6 +118,41 @@ def test_export_keeps_axes_free(dense, tmp_path, rng):
     for rows in (1, 7):
         x = rng.standard_normal((rows, 4), dtype=np.float32)
         np.testing.assert_allclose(session.run(["fc_output"], {"data": x})[0], x @ WEIGHT.T + BIAS, rtol=1e-5)
+
+
+def test_export_that_cannot_be_written_names_the_file(dense, tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"missing/dense\.onnx'$"):
+        dense.export(tmp_path / "missing/dense.onnx")
+
+
+def chain(format, depth, dtype=np.float32):
+    weights = [np.eye(4, dtype=dtype) for _ in range(depth)]
+    if format == "torch7":
+        return {"net.t7": t7.dumps(t7.sequential(*map(t7.linear, weights)))}
+    net = Net()
+    x = net.input("data")
+    for weight in weights:
+        x = net.op("FullyConnected", x, weight, num_hidden=4, no_bias=True)
+    return net.files(x)
+
+
+@pytest.mark.parametrize("format", ["torch7", "mxnet"])
+def test_ten_times_the_layers_take_ten_times_the_calls(format):
+    def calls(depth):
+        files = chain(format, depth)
+        with cProfile.Profile() as profile:
+            model_store.load(files)
+        return pstats.Stats(profile).total_calls
+
+    calls(1)  # imports
+
+    assert 7 < calls(400) / calls(40) < 10.5
+
+
+@pytest.mark.parametrize("format", ["torch7", "mxnet"])
+@pytest.mark.parametrize(("dtype", "notes"), [(np.float32, ()), (np.float64, ("doubles are computed in float32",))])
+def test_doubles_are_noted(format, dtype, notes):
+    assert model_store.load(chain(format, 1, dtype)).notes == notes
 
 
 def test_export_can_be_loaded_for_any_of_its_inner_tensors(tmp_path):

@@ -13,6 +13,7 @@ from model_store.formats.mxnet.checkpoint import Checkpoint, Files, read_checkpo
 from model_store.formats.mxnet.reader import DTYPES
 from model_store.formats.mxnet.symbol import UNVERSIONED, Entry, Node
 from model_store.graph.builder import Builder, Value, unknown_outputs
+from model_store.graph.tape import DOUBLES_NOTE
 from model_store.lowerings import LOWERINGS
 from model_store.tensors import TensorSpec, datatype_of
 
@@ -106,7 +107,9 @@ class MXNetAdapter(Adapter):
     def _variable(self, b: Builder, index: int, inputs: Mapping[str, Value]) -> Value:
         name = self.symbol.nodes[index].name
         if name not in inputs:
-            return b.constant(self.checkpoint.weights[name])
+            if (weight := self.checkpoint.weights[name]).dtype == np.float64:
+                b.note(DOUBLES_NOTE)
+            return b.constant(weight)
         dtype = b.dtype(inputs[name])
         return walk.as_type(b, inputs[name], np.dtype("f4") if dtype.kind != "f" and index in self.floats else dtype)
 

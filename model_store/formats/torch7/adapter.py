@@ -18,6 +18,7 @@ from model_store.formats.torch7.objects import Function, Table
 from model_store.formats.torch7.run import REGISTRY, Finished, Run
 from model_store.formats.torch7.tree import build_tree, graph_nodes
 from model_store.graph.builder import Builder, Value, unknown_outputs
+from model_store.graph.tape import DOUBLES_NOTE
 from model_store.tensors import TensorSpec, numbered_names
 
 
@@ -34,9 +35,9 @@ class Torch7Adapter(Adapter):
         layers = list(self.network.walk())
         self.wanted = _find_layers(layers, outputs)
         if self.wanted:
-            layers = layers[
-                : 1 + max(map({layer: at for at, layer in enumerate(layers)}.__getitem__, self.wanted.values()))
-            ]
+            asked = set(self.wanted.values())
+            while layers[-1] not in asked:
+                layers.pop()
             layers += _containers_of(layers[-1], self.network)
         if causes := _obstacles(layers):
             raise UnsupportedError(f"{checkpoint.file}: {'; '.join(causes)}")
@@ -47,6 +48,8 @@ class Torch7Adapter(Adapter):
             raise LimitError(f"{checkpoint.file}: the network's input tables nest too deep") from None
         if count > MAX_INPUTS:
             raise LimitError(f"{checkpoint.file}: the network takes more than the limit of {MAX_INPUTS} inputs")
+        weights = (layer.fields.get("weight") for layer in layers)
+        self.has_doubles = any(isinstance(weight, np.ndarray) and weight.dtype == np.float64 for weight in weights)
         self.inputs = [TensorSpec(name) for name in numbered_names("input", count)]
 
     def lower(self, b: Builder, inputs: Mapping[str, Value]) -> Mapping[str, Value]:
@@ -54,6 +57,8 @@ class Torch7Adapter(Adapter):
         data = self.layout.fill(
             [Tensor(x if b.dtype(x).kind in "iu" else b.cast(x, np.float32)) for x in inputs.values()]
         )
+        if self.has_doubles:
+            b.note(DOUBLES_NOTE)
         run = Run(b, self.wanted.values())
         with suppress(Finished):
             values = values_of(unrolled(b, run.forward(self.network, data)))
@@ -108,16 +113,12 @@ def _obstacles(layers: Sequence[Layer]) -> list[str]:
     for layer in layers:
         if layer.type in REGISTRY.plugged:
             continue
-        # nn.Copy stores a harmless one itself.
-        if isinstance(layer.fields.get("updateOutput"), Function) and layer.type != "nn.Copy":
-            causes.append(
-                f"layer {layer.name!r} ({layer.type}) has a Lua function saved as its updateOutput, which cannot be run"
-            )
-        if isinstance(layer.fields.get("forward"), Function):
-            causes.append(
-                f"layer {layer.name!r} ({layer.type}) has a Lua function saved as its forward, which cannot be run"
-            )
+        where = f"layer {layer.name!r} ({layer.type})"
+        # nn.Copy stores a harmless updateOutput itself.
+        for method in ("forward",) if layer.type == "nn.Copy" else ("updateOutput", "forward"):
+            if isinstance(layer.fields.get(method), Function):
+                causes.append(f"{where} has a Lua function saved as its {method}, which cannot be run")
         if "stochastic_inference" in layer or "stochastic" in layer:
-            causes.append(f"layer {layer.name!r} ({layer.type}) draws random numbers even after evaluate()")
+            causes.append(f"{where} draws random numbers even after evaluate()")
     unknown = REGISTRY.describe_unknown((layer.name, layer.type) for layer in layers)
     return [*causes[:20], unknown] if unknown else causes[:20]

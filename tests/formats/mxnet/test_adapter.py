@@ -51,6 +51,13 @@ def test_which_epoch_is_loaded(side_files, config, epoch):
     np.testing.assert_allclose(model.predict(X)["fc_output"], X @ WEIGHT.T * (epoch + 1))
 
 
+def test_a_short_number_in_a_name_is_no_epoch():
+    symbol, shallow, deep = checkpoints(0, 1).values()
+
+    with pytest.raises(ConfigError, match="2 sets of weights"):
+        model_store.load({"resnet-18-symbol.json": symbol, "resnet-18.params": shallow, "resnet-34.params": deep})
+
+
 @pytest.mark.parametrize(
     ("files", "config", "error", "message"),
     [
@@ -142,7 +149,7 @@ ONES = np.ones(3, "f4")
         ("Activation", [], {"act_type": "swish"}, UnsupportedError, "'swish'"),
         ("expand_dims", [], {"axis": "x"}, FormatError, "axis is 'x'"),
         ("relu", [ONES], {}, FormatError, "2 inputs"),
-        ("take", [np.array([2], "f4")], {"mode": "raise"}, InputError, "'only'.*an index"),
+        ("take", [np.array([2], "f4")], {"mode": "raise"}, ConfigError, "'only'.*an index"),
         ("one_hot", [], {"depth": 1 << 40}, LimitError, "limit"),
     ],
 )
@@ -201,6 +208,11 @@ def test_operators_that_mxnet_cannot_record_on_its_plain_executor(rng):
     np.testing.assert_array_equal(single("_npi_dstack", X, -X), np.dstack([X, -X]))
     np.testing.assert_array_equal(single("_npi_column_stack", X, ONES[:2]), np.column_stack([X, ONES[:2]]))
     np.testing.assert_array_equal(single("_npx_nonzero", X % 2), np.argwhere(X % 2))
+
+
+def test_no_axes_means_every_axis_except_in_numpy_mode():
+    np.testing.assert_array_equal(single("sum", X, axis=()), [X.sum()])
+    np.testing.assert_array_equal(single("_np_sum", X, axis=()), X.sum(axis=()))
 
 
 def test_batch_norm_folds_into_the_convolution(tmp_path, rng):

@@ -140,6 +140,18 @@ def test_a_larger_picture_makes_more_rows_as_in_torch7(rng):
         np.testing.assert_allclose(model.predict(x)["output"], x.reshape(-1, 8) @ weight.T, atol=1e-5)
 
 
+@pytest.mark.parametrize("other", [(2, 3, 4), (4, 3, 2), (2, 4, 3), (2, 1, 12)])
+@pytest.mark.parametrize("declared", [[], [{"shape": [-1] * 4}] * 2])
+def test_sums_pair_the_elements_of_free_pictures_in_order(rng, other, declared):
+    model = model_store.load({"net.t7": dumps(module("nn.CAddTable"))}, inputs=declared)
+
+    for rows in (1, 3):
+        x, y = (rng.standard_normal((rows, *sizes), np.float32) for sizes in ((2, 3, 4), other))
+        np.testing.assert_array_equal(model.predict({"input0": x, "input1": y})["output"], x + y.reshape(x.shape))
+    with pytest.raises(ShapeError, match="got 1 on axis 3, expected 4"):
+        model.predict({"input0": x, "input1": x[..., :1]})
+
+
 def test_a_sequencer_is_one_graph_for_every_length():
     cell = module("nn.Recursor", recurrentModule=times(2))
     split = module("nn.SplitTable", dimension=2)

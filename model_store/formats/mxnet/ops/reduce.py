@@ -23,6 +23,8 @@ _REDUCTIONS = {
 def reduced_axes(b: Builder, layer: Layer, x: Value, key: str = "axis") -> list[int]:
     every, exclude = range(b.rank(x)), layer.flag("exclude", default=False)
     named = {b.axis(x, axis) for axis in layer.integers(key, ())}
+    if layer.type.startswith("_np") and layer.attrs.get(key) in ("()", "[]"):
+        return []  # The older operators take that for every axis.
     return [axis for axis in every if not named or (axis in named) != exclude]
 
 

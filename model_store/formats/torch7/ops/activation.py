@@ -1,7 +1,5 @@
 """Functions of each element, and softmax."""
 
-import numpy as np
-
 from model_store.formats.torch7.layer import Layer
 from model_store.formats.torch7.ops.rules import along, axis_at
 from model_store.formats.torch7.run import lowers
@@ -102,7 +100,7 @@ def square(b: Builder, layer: Layer, x: Value) -> Value:
 
 @lowers("nn.Power")
 def power(b: Builder, layer: Layer, x: Value) -> Value:
-    return b.op("Pow", x, np.float32(layer.number("pow")))
+    return b.op("Pow", x, layer.number("pow"))
 
 
 @lowers("nn.GatedLinearUnit")

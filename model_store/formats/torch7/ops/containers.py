@@ -50,6 +50,7 @@ def decorator(run: Run, layer: Layer, data: Data) -> Data:
 
 @steers("nn.BiSequencer", "nn.SeqBRNN")
 def bidirectional(run: Run, layer: Layer, data: Data) -> Data:
+    """Apart from `decorator`, so that the guess at the inputs does not follow its tables."""
     return run.forward(layer.child(), data)
 
 

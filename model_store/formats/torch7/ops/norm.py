@@ -22,9 +22,8 @@ _BATCH_RANKS = {
 def _scale_and_shift(b: Builder, layer: Layer, channels: int) -> tuple[Operand, Operand]:
     if "weight" not in layer:
         return b.full([channels], 1), b.full([channels], 0)
-    return layer.array("weight", [channels]), layer.array("bias", [channels]) if "bias" in layer else b.full(
-        [channels], 0
-    )
+    shift = layer.array("bias", [channels]) if "bias" in layer else b.full([channels], 0)
+    return layer.array("weight", [channels]), shift
 
 
 @lowers(*_BATCH_RANKS)
@@ -35,7 +34,7 @@ def batch_normalization(b: Builder, layer: Layer, x: Value) -> Value:
     else:
         # Old files hold 1 / sqrt(variance + eps).
         with np.errstate(all="ignore"):
-            variance, eps = layer.array("running_std", mean.shape).astype(np.float64) ** -2, 0
+            variance, eps = np.float_power(layer.array("running_std", mean.shape), -2).astype(np.float32), 0
     # Unlike other modules, it leaves the batch axis on a single sample.
     rank = _BATCH_RANKS[layer.type]
     x = x if b.rank(x, allowed=(rank - 1, rank)) == rank else b.unsqueeze(x, 0)
@@ -95,7 +94,7 @@ def cross_map_normalization(b: Builder, layer: Layer, x: Value) -> Value:
         mean = b.squeeze(
             windows.average_pool(b, squares, [size, 1, 1], [1, 1, 1], before, after, count_padding=True), 1
         )
-        return b.op("Mul", batch, b.op("Pow", b.op("Add", b.op("Mul", mean, alpha), k), np.float32(-beta)))
+        return b.op("Mul", batch, b.op("Pow", b.op("Add", b.op("Mul", mean, alpha), k), -beta))
 
     return sample_or_batch(b, x, 4, compute)
 

@@ -130,10 +130,10 @@ def feature_pooling(b: Builder, layer: Layer, x: Value) -> Value:
     axis, power = int(layer.flag("batch_mode")), layer.number("power")
     b.rank(x, allowed=range(1 + axis, 4 + axis))
     sizes = b.dims(x)
-    columns = b.reshape(b.op("Pow", x, np.float32(power)), [sizes[0] if axis else 1, 1, sizes[axis], -1])
+    columns = b.reshape(b.op("Pow", x, power), [sizes[0] if axis else 1, 1, sizes[axis], -1])
     width, stride = layer.integer("width", least=1), layer.integer("stride", least=1)
     sums = windows.sum_pool(b, columns, [width, 1], [stride, 1], [0, 0], [0, 0])
-    return b.reshape(b.op("Pow", sums, np.float32(1 / power)), [*sizes[:axis], b.dim(sums, 2), *sizes[axis + 1 :]])
+    return b.reshape(b.op("Pow", sums, 1 / power), [*sizes[:axis], b.dim(sums, 2), *sizes[axis + 1 :]])
 
 
 @lowers("nn.SpatialAdaptiveMaxPooling", "nn.SpatialAdaptiveAveragePooling")

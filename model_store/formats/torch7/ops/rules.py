@@ -7,7 +7,7 @@ import numpy as np
 from model_store.errors import ShapeError
 from model_store.formats.torch7.layer import Layer
 from model_store.graph.builder import Builder, Size, Value
-from model_store.graph.sizes import Free
+from model_store.graph.sizes import Free, product, same, to_shape
 
 
 def axis_at(rank: int, dimension: int) -> int:
@@ -51,12 +51,15 @@ def along(b: Builder, x: Value, axis: int, layer: Layer, name: str) -> Value:
 def shaped_like(b: Builder, x: Value, sizes: Sequence[Size]) -> Value:
     """`x` in the shape of another operand: Torch7 pairs elements in order, and never broadcasts."""
     free_pictures = any(spec.is_free(axis) for spec in b.specs.values() for axis in range(2, len(spec.shape or ())))
-    if b.rank(x) == len(sizes) > 3 and free_pictures:
-        # A Reshape at every residual sum would stop onnxruntime from fusing it.
-        for axis, size in enumerate(sizes):
-            b.expect_size(x, axis, size, f"on axis {axis}")
-        return x
-    return b.reshape(x, sizes)
+    if not (b.rank(x) == len(sizes) > 3 and free_pictures):
+        return b.reshape(x, sizes)
+    if same(b.count(x), product(sizes)) and to_shape(b.dims(x)) != to_shape(sizes):
+        b.unusual = True
+        return b.reshape(x, sizes)
+    # A Reshape at every residual sum would stop onnxruntime from fusing it, so free sizes are taken to be equal.
+    for axis, size in enumerate(sizes):
+        b.expect_size(x, axis, size, f"on axis {axis}")
+    return x
 
 
 def check_positive(sizes: Sequence[Size], what: str) -> None:
