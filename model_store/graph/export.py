@@ -33,7 +33,10 @@ def save(model: ir.Model, path: Path) -> None:
     """Write `path` whole or not at all. Weights too large for one file go beside it, in `path`.data."""
     weights = (value.const_value for value in model.graph.initializers.values())
     inline = sum(tensor.nbytes for tensor in weights if tensor is not None) <= _MAX_INLINE_BYTES
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as scratch:
-        ir.save(model, Path(scratch, path.name), "protobuf", external_data=None if inline else f"{path.name}.data")
-        for written in sorted(Path(scratch).iterdir(), reverse=True):
-            written.replace(path.parent / written.name)
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as scratch:
+            ir.save(model, Path(scratch, path.name), "protobuf", external_data=None if inline else f"{path.name}.data")
+            for written in sorted(Path(scratch).iterdir(), reverse=True):
+                written.replace(path.parent / written.name)
+    except OSError as error:  # which names the scratch folder
+        raise OSError(error.errno, error.strerror, str(path)) from None

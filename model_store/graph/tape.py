@@ -12,7 +12,7 @@ import onnx_ir as ir
 import sympy
 from numpy.typing import ArrayLike, DTypeLike
 
-from model_store.errors import EmeritusError, FormatError, LimitError, ShapeError
+from model_store.errors import EmeritusError, FormatError, LimitError, ModelError, ShapeError
 from model_store.graph import shapes
 from model_store.graph.known import is_static, known, makes_static, size_array
 from model_store.graph.network import SourceLayer
@@ -28,6 +28,8 @@ Operand: TypeAlias = Value | Array | np.generic | float | Size | Sequence[Size] 
 
 # What a damaged or absurd attribute makes a lowering raise.
 _NONSENSE = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+# What a mistake in a user's own lowering raises besides.
+_MISTAKES = (AssertionError, ImportError, NameError, OSError, RuntimeError)
 
 
 class Tape:
@@ -49,7 +51,7 @@ class Tape:
         self.layers.append(self._layer)
         try:
             yield
-        except (EmeritusError, *_NONSENSE) as error:
+        except (EmeritusError, *_NONSENSE, *_MISTAKES) as error:
             if hasattr(error, "layer"):
                 raise
             raise self._located(error) from error
@@ -57,8 +59,10 @@ class Tape:
             self._layer = outer
 
     def _located(self, error: Exception) -> EmeritusError:
-        if not isinstance(error, EmeritusError):
+        if isinstance(error, _NONSENSE):
             error = FormatError(f"its settings or weights make no sense ({type(error).__name__}: {error})")
+        elif not isinstance(error, EmeritusError):
+            error = ModelError(f"its lowering failed with {type(error).__name__}: {error}")
         message = f"{self._layer}: {error}"
         if isinstance(error, ShapeError):
             inputs = (f"{value.name!r} is {list(to_shape(sizes_of(value)))}" for value in self.graph.inputs)
@@ -238,7 +242,8 @@ class Tape:
 def _attribute(name: str, value: Any, schema: onnx.defs.OpSchema | None) -> ir.Attr:
     if isinstance(value, ir.Attr):
         return value
-    kind = ir.AttributeType(schema.attributes[name].type.value) if schema and name in schema.attributes else None
+    formal: Any = schema.attributes.get(name) if schema else None  # onnx's stubs leave its enum's members out
+    kind = ir.AttributeType(formal.type.value) if formal else None
     if kind == ir.AttributeType.INT:
         value = int(ir.DataType.from_numpy(np.dtype(value)) if isinstance(value, np.dtype | type) else value)
     elif kind == ir.AttributeType.INTS:

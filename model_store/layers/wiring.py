@@ -48,6 +48,8 @@ class Input(Tensor):
     def __init__(self, name: str, shape: Sequence[int]) -> None:
         super().__init__(name=name)
         checked: InputConfig = ModelConfig.parse(b"", f"input {name!r}", inputs=[{"shape": shape}]).inputs[0]
+        if checked.shape is None:
+            raise ConfigError(f"input {name!r}: got no shape, expected sizes such as (-1, 784)")
         vars(self)["spec"] = TensorSpec(name, shape=checked.shape)
 
 
@@ -97,7 +99,7 @@ def build(
     Further keywords mirror `model.toml`.
     """
     if not isinstance(outputs, Mapping):
-        listed = [outputs] if isinstance(outputs, Tensor) else outputs
+        listed = outputs if isinstance(outputs, Sequence) else [outputs]
         outputs = dict(zip(numbered_names("output", len(listed)), listed, strict=True))
     settings = ModelConfig.parse(b"", "build", **config)
     adapter = _Wiring(outputs, settings)

@@ -39,7 +39,7 @@ def write_portable(model: ir.Model, weights: IO[bytes]) -> bytes:
                 weights.tell(),
                 tensor.nbytes,
                 tensor.dtype,
-                shape=ir.Shape(tensor.shape),
+                shape=ir.Shape(tensor.shape.numpy()),
                 name=value.name or "",
             )
             _write_tensor(tensor, weights)

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from model_store import FormatError, InputError, ShapeError, TensorSpec
+from model_store import FormatError, InputError, ModelError, ShapeError, TensorSpec
 from model_store.graph.builder import Builder
 from model_store.graph.sizes import Free, NeedsSize
 from model_store.runtime import Session
@@ -102,6 +102,14 @@ def test_range_check_holds_for_bounds_that_the_type_cannot():
         model.predict([5, 0])
 
 
+def test_check_of_weights_too_large_to_fold_fails_in_its_own_words():
+    indices = np.full(2 << 20, 7)
+    model = model_of(lambda b, x: b.op("Gather", x, b.check_range(b.constant(indices), 0, 3), axis=1), (-1, 4))
+
+    with pytest.raises(InputError, match=r"'probe'.*an index is outside 0 to 3"):
+        model.predict(np.ones((1, 4)))
+
+
 def test_check_that_weights_alone_fail_is_refused_in_its_own_words():
     with pytest.raises(ShapeError, match=r"'probe'.*an index is outside 0 to 3"):
         model_of(lambda b, x: b.op("Gather", x, b.check_range(b.constant(np.array([7])), 0, 3), axis=1), (-1, 4))
@@ -115,6 +123,7 @@ def test_check_that_weights_alone_fail_is_refused_in_its_own_words():
         (lambda b, x: b.axis(x, -3), ShapeError, "no axis -3"),
         (lambda b, x: b.op("Add", x, np.ones(4)), ShapeError, r"Add cannot take \[2, 3\] and \[4\]"),
         (lambda b, x: [][0], FormatError, "make no sense"),
+        (lambda b, x: __import__("no_such_helper"), ModelError, "lowering failed with ModuleNotFoundError"),
     ],
 )
 def test_error_names_the_innermost_layer_once(mistake, error, message):

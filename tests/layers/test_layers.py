@@ -206,6 +206,8 @@ def test_free_sizes_and_inner_outputs(rng):
         (lambda x: L.Tanh()(x, name="x"), ConfigError, "two tensors are named 'x'"),
         (lambda x: [(cell := lstm()[0])(x), cell(x)], ConfigError, "one LSTM is called twice"),
         (lambda x: L.Input("y", (0, 3)), ConfigError, "input 'y'"),
+        (lambda x: L.Input("y", None), ConfigError, "input 'y': got no shape"),
+        (lambda x: L.Tanh(), ConfigError, "got Tanh, expected the result of calling a layer"),
     ],
 )
 def test_a_mistake_is_named(mistake, error, message):
