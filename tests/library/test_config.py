@@ -34,7 +34,6 @@ def test_model_toml_as_people_save_it(saved):
         (CLEAN.replace("-1", "0"), "-1 for a free axis"),
         (CLEAN.replace('"data"', '"image"'), "no input 'image'; its inputs are data"),
         (CLEAN.replace("4]", "5]"), r"'fc' \(FullyConnected\): got 5 features, expected 4"),
-        ("state = [['data', 'nothing']]", "no output 'nothing'"),
         ("outputs = ['fc_outptu']", "did you mean 'fc_output'"),
         ("softmax = ", "not valid TOML.*(line 1|end of document)"),
         ("a = " + "[" * 5000, "not valid TOML"),

@@ -93,6 +93,7 @@ def test_state_keeps_its_declared_datatype():
     ("config", "message"),
     [
         ({"state": TOTAL * 2}, "'total' is fed twice"),
+        ({"state": [["total", "nothing"]]}, "no output 'nothing'"),
         ({"state": [*TOTAL, ["data", "next_output"]]}, "every input is state"),
         ({"state": [["data", "next_output"]], "inputs": [{}, {"datatype": "FP32"}]}, "give each table a `name`"),
         (
