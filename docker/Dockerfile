@@ -21,7 +21,9 @@ FROM build AS build-cpu
 RUN pip uninstall --yes onnxruntime-gpu && pip install onnxruntime && pip uninstall --yes pip setuptools
 
 FROM ${BASE} AS runtime
-RUN useradd --uid 10001 --create-home emeritus && install -d -o emeritus /var/cache/emeritus
+# SageMaker refuses an image without these for multi-model endpoints and pipelines.
+LABEL com.amazonaws.sagemaker.capabilities.multi-models=true com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
+RUN useradd --uid 10001 --create-home emeritus && install -d -o emeritus /var/cache/emeritus /opt/ml/models
 ENV PATH=/opt/emeritus/bin:$PATH EMERITUS_HOST=0.0.0.0 EMERITUS_CACHE_DIR=/var/cache/emeritus
 USER 10001
 EXPOSE 8000 8001
