@@ -25,6 +25,7 @@ _CARRIERS = frozenset(
     {"Add", "AveragePool", "Concat", "Flatten", "GlobalAveragePool", "LeakyRelu", "MaxPool", "Reshape", "Transpose"}
 )
 _REARRANGEMENTS = frozenset({"MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"})
+_QUANTISER_FAILURES: tuple[type[Exception], ...] = (*FAILURES, AssertionError, ValueError)
 
 
 def quantise(source: Path, target: Path, samples: Iterable[Mapping[str, Array]]) -> Counter[str]:
@@ -56,7 +57,7 @@ def quantise(source: Path, target: Path, samples: Iterable[Mapping[str, Array]])
                 # Scores rounded to 256 levels would tie, and these two can give FP32 at no cost.
                 extra_options={"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]},
             )
-    except (*FAILURES, AssertionError, ValueError) as error:
+    except _QUANTISER_FAILURES as error:
         raise UnsupportedError(f"onnxruntime cannot quantise the model: {error}") from None
     return weighted
 
