@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-DEFAULT_MAX_BYTES = 10 << 30
+DEFAULT_MAX_BYTES = 20 << 30
 MAX_ENTRIES = 10_000
 
 logger = logging.getLogger(__name__)
