@@ -7,6 +7,7 @@ import argparse
 import itertools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from tests.formats.mxnet.writer import Net
 from tests.formats.torch7 import writer as t7
 
 WIDTH = 2048
+ROUNDS = 3
 KERNELS = {"linear": (), "convolutions": (1, 1)}
 
 
@@ -89,6 +91,10 @@ def measure(folder, mode):
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
+def seconds(folder, mode):
+    return statistics.median(measure(folder, mode)["seconds"] for _ in range(ROUNDS))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=500)
@@ -103,8 +109,9 @@ def main():
     def weights(count, width, kernel):
         return [rng.random((width, width, *kernel), np.float32) for _ in range(count)]
 
-    print("| Model | Size | Peak, converting | Peak, optimising too | Longest stall | Time for 10x the layers |")
-    print("| --- " * 6 + "|")
+    both = "{0}, converting | {0}, optimising too".format
+    print(f"| Model | Size | {both('Peak')} | Longest stall | {both('10x the layers')} |")
+    print("| --- " * 7 + "|")
     for (name, write), (kind, kernel) in itertools.product(WRITERS.items(), KERNELS.items()):
         with tempfile.TemporaryDirectory() as scratch:
             large, shallow, deep = (Path(scratch, part) for part in ("large", "shallow", "deep"))
@@ -113,10 +120,10 @@ def main():
             write(deep, weights(args.layers * 10, 16, kernel))
             size = sum(path.stat().st_size for path in large.iterdir())
             plain, optimised, child = (measure(large, mode) for mode in ("portable", "optimised", "child"))
-            short, long = (measure(folder, "optimised")["seconds"] for folder in (shallow, deep))
+            growth = [seconds(deep, mode) / seconds(shallow, mode) for mode in ("portable", "optimised")]
         print(
             f"| {name}, {kind} | {size / 1e6:.0f} MB | {plain['peak'] / size:.2f}x | {optimised['peak'] / size:.2f}x "
-            f"| {child['stall'] * 1e3:.0f} ms | {long / short:.1f}x ({short:.2f} to {long:.2f} CPU s) |",
+            f"| {child['stall'] * 1e3:.0f} ms | {growth[0]:.1f}x | {growth[1]:.1f}x |",
             flush=True,
         )
     return None
