@@ -17,8 +17,11 @@ NAMES = """
 # Each field takes four bytes and is an integer, unless marked: f a float, b a one-byte flag, I and F the offset of a
 # vector of integers or floats. `a,b:b` are two flags in one field. `=n` marks a field that older files end before.
 PARAMETERS = {
+    "ArgMax": "axis keepdim",
+    "ArgMin": "axis keepdim",
     "BatchNorm": "rescale:f eps:f caffe_flavor",
     "Clip": "max:f min:f",
+    "Comparison": "type",
     "Concat": "axis",
     "Convolution": "kernel_h kernel_w stride_h stride_w dilation_h dilation_w inputs outputs group activation "
     "top left bottom right",
@@ -27,6 +30,7 @@ PARAMETERS = {
     "activation extra_h=0 extra_w=0",
     "DepthToSpace": "block",
     "DetectionOutput": "classes keep_top_k nms_top_k confidence:f overlap:f",
+    "DetectionPostProcess": "most classes_per_box confidence:f overlap:f classes scales:F",
     "Eltwise": "type caffe_flavor shift:f=0 power:f=1 scale:f=1",
     "Elu": "alpha:f",
     "Expand": "shape:I",
@@ -38,8 +42,10 @@ PARAMETERS = {
     "InstanceNorm": "eps:f",
     "Interp": "type scale_w:f scale_h:f width height",
     "LayerNorm": "eps:f",
+    "Logical": "type",
     "LogSoftmax": "axis",
     "LRN": "size alpha:f beta:f region k:f",
+    "MVN": "across_channels normalize_variance eps:f",
     "Normalize": "across_spatial channel_shared",
     "Pad": "before_0 after_0 before_1 after_1 before_2 after_2 before_3 after_3 mode value:f",
     "Permute": "flag axis_0 axis_1 axis_2 axis_3",

@@ -54,8 +54,8 @@ def test_callers_send_and_receive_the_stored_type(dtype, quantisation, want):
 
 def test_inner_outputs_leave_out_what_is_unsupported():
     net = Net()
-    last = net.op(200, [net.op(30, [net.op(68, [net.input((1, 2))])])])
-    with pytest.raises(UnsupportedError, match=r"DetectionPostProcess .1 use, at 'n2'.*Operator200"):
+    last = net.op(200, [net.op(44, [net.op(68, [net.input((1, 2))])])])
+    with pytest.raises(UnsupportedError, match=r"TopKV2 .1 use, at 'n2'.*Operator200"):
         load(net, last)
 
     assert load(net, last, outputs="t1").predict(np.float32([[-1, 2]]))["t1"].tolist() == [[1, 2]]

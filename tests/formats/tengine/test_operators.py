@@ -29,6 +29,10 @@ def standard(x, axes):
     return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 0.01)
 
 
+def rms(x, axes):
+    return np.sqrt((x**2).mean(axes, keepdims=True))
+
+
 def check(net, result, inputs, *want):
     model = model_store.load({"net.tmfile": net.file(result)}, device="cpu")
     inputs = {spec.name: x for spec, x in zip(model.inputs, inputs, strict=True)}
@@ -72,6 +76,13 @@ ONE_INPUT = {
     "LayerNorm": (107, [W, -W], [0.01], standard(X, 3) * W - W),
     "LogSoftmax": (99, [], [2], np.log(softmax(X, 2))),
     "LRN": (13, [], [9, 0.9, 0.75, 0, 2.0], X * (1 + 0.1 * (X**2 + 2).sum(1, keepdims=True)) ** -0.75),
+    "MVN": (67, [], [0, 1, 0.5], (X - X.mean((2, 3), keepdims=True)) / (rms(X, (2, 3)) + 0.5)),
+    "MVN across": (67, [], [1, 0, 0.5], X - X.mean()),
+    "ArgMax": (42, [], [1, 1], X.argmax(1, keepdims=True)),
+    "ArgMin": (43, [], [-1, 0], X.argmin(3)),
+    "Comparison by channel": (78, [C], [2], X > C4),
+    "Comparison unequal": (78, [X.clip(0)], [1], X < 0),
+    "Logical and": (75, [Y.clip(0)], [0], Y > 0),
     "MatMul": (91, [M], [], X @ M),
     "Reduction max": (45, [], [2, 3, -2, -2, 4, 1], X.max((2, 3), keepdims=True)),
     "Reduction sum": (45, [], [1, -2, -2, -2, 0, 0], X.sum(1)),
@@ -126,6 +137,11 @@ def test_a_smaller_first_operand_is_swapped_as_in_tengine():
     assert "swaps its operands" in model.notes[0]
 
 
+def test_a_comparison_keeps_the_order_of_its_operands():
+    net = Net()
+    check(net, net.op(78, [C[:1], net.input(X.shape)], 5), [X], C[0] <= X)
+
+
 def test_several_outputs():
     net = Net()
     check(net, net.op(27, [net.input(X.shape)], 1, [1, 3], 0, 0, 1, outputs=3), [X], *np.split(X, [1, 3], 1))
@@ -164,6 +180,26 @@ def test_proposals_are_pooled():
     check(net, found, inputs, rois[None, ..., None])
     pooled = net.op(24, [net.input(x.shape), found], 2, 2, 0.125)
     check(net, pooled, [*inputs, x], np.array([roi_pooled(x[0], roi, (2, 2), 0.125) for roi in rois]))
+
+
+@pytest.mark.parametrize("most", [2, 40])
+def test_detection_post_process_follows_tengine_and_not_tflite(most, rng):
+    offsets, scores = rng.standard_normal((1, 12, 4), np.float32), rng.random((1, 12, 3), np.float32)
+    anchors = np.float32([[y, x, 0.4, 0.5] for y in (0.1, 0.4, 0.5) for x in (0.2, 0.4, 0.5, 0.8)])
+    centre = anchors[:, :2] + offsets[0, :, :2] / [10, 8] * anchors[:, 2:]
+    half = np.exp(offsets[0, :, 2:] / [5, 4]) * anchors[:, 2:] / 2
+    boxes, found = np.hstack([(centre - half)[:, ::-1], (centre + half)[:, ::-1]]), []
+    for label, score in list(enumerate(scores[0].T))[1:]:
+        order = [index for index in np.argsort(-score) if score[index] >= 0.6 and boxes[index].min() >= 0]
+        found += [[score[index], label, *boxes[index]] for index in greedy(boxes, order[: 2 * most], 0.3)]
+    assert 2 < len(found) < 40
+    rows = np.array([(sorted(found, reverse=True) + [[0] * 6] * most)[:most]])
+
+    net = Net(channels_last=True)
+    operands = [net.input(offsets.shape), net.input(scores.shape), anchors]
+    results = net.op(30, operands, most, 1, 0.1, 0.3, 2, [10.0, 8.0, 5.0, 4.0], outputs=4)
+    count = np.array([min(len(found), most)])
+    check(net, results, [offsets, scores], rows[..., 2:], rows[..., 1], rows[..., 0], count)
 
 
 def test_lstm():

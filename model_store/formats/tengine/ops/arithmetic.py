@@ -1,5 +1,7 @@
 """Products, reductions and recurrent layers."""
 
+import numpy as np
+
 from model_store.errors import UnsupportedError
 from model_store.formats.tengine.reader import Layer
 from model_store.graph.builder import Builder, Value
@@ -52,6 +54,13 @@ def reduction(b: Builder, layer: Layer, x: Value, *_: Value) -> Value:
 @lowers("ReduceL2")
 def reduce_l2(b: Builder, layer: Layer, x: Value) -> Value:
     return b.op("ReduceL2", x, range(b.axis(x, layer["axis"]), b.rank(x)), keepdims=bool(layer["keepdim"]))
+
+
+@lowers("ArgMax", "ArgMin")
+def arg_extreme(b: Builder, layer: Layer, x: Value, *_: Value) -> Value:
+    b.note(f"layer {layer.name!r} gives ONNX's shape and real numbers; Tengine mixes up its axes and writes int32 bits")
+    y = b.op(layer.type, x, axis=b.axis(x, layer["axis"]), keepdims=bool(layer["keepdim"]))
+    return b.cast(y if b.rank(y) else b.unsqueeze(y, 0), np.float32)
 
 
 @lowers("LSTM", "GRU")

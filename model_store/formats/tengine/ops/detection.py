@@ -1,12 +1,17 @@
 """The operators of SSD, YOLOv2 and Faster R-CNN."""
 
-from model_store.errors import UnsupportedError
+import numpy as np
+
+from model_store.errors import FormatError, UnsupportedError
 from model_store.formats.tengine.reader import Layer
 from model_store.graph import boxes, regions, ssd
 from model_store.graph.builder import Builder, Value
+from model_store.graph.limits import limited
 from model_store.lowerings import LOWERINGS
 
 lowers = LOWERINGS["tengine"].lowers
+
+_LEAST_SCORE = 0.6
 
 
 @lowers("PriorBox")
@@ -47,6 +52,38 @@ def detection_output(b: Builder, layer: Layer, offsets: Value, scores: Value, pr
         total=layer["keep_top_k"],
     )
     return b.unsqueeze(boxes.only(b, b.squeeze(rows, 0), b.squeeze(kept, 0)), 0, 3)
+
+
+@lowers("DetectionPostProcess")
+def detection_post_process(b: Builder, layer: Layer, offsets: Value, scores: Value, anchors: Value) -> list[Value]:
+    """From TFLite's operands, but not by its rule. Gives corners, classes, scores and their count."""
+    if not layer.channels_last:
+        raise UnsupportedError("got an NCHW file, expected the NHWC of one that was converted from TFLite")
+    b.note(f"layer {layer.name!r} keeps scores from {_LEAST_SCORE} up, as Tengine does whatever the file says")
+    b.rank(scores, allowed=(3,))
+    b.expect_size(scores, 0, 1, "images")
+    b.expect_size(scores, 2, layer["classes"] + 1, "classes with the background")
+    most = limited(layer["most"], "detections")
+    room = limited(most * layer["classes_per_box"], "detections")
+    if not 0 < most <= room or len(layer["scales"]) != 4:
+        raise FormatError(f"got {room} detections and {len(layer['scales'])} scales, expected some and 4")
+
+    corners = boxes.decode(b, b.op("Div", offsets, list(layer["scales"])), b.reshape(anchors, [-1, 4]))
+    # A box that starts above or to the left of the picture is dropped.
+    inside = b.op("GreaterOrEqual", b.op("ReduceMin", b.narrow(corners, 2, 0, 2), [2]), 0.0)
+    rows, kept = ssd.best_detections(
+        b,
+        b.unsqueeze(b.op("Gather", corners, [1, 0, 3, 2], axis=2), 1),
+        b.op("Where", inside, scores, 0.0),
+        background=0,
+        confidence=float(np.nextafter(np.float32(_LEAST_SCORE), np.float32(0))),
+        overlap=layer["overlap"],
+        per_class=2 * most,
+        total=most,
+    )
+    rows = b.pad(b.op("Where", b.unsqueeze(kept, 2), rows, 0.0), [0, 0], [room - b.dim(rows, 1), 0])
+    labels, scores = (b.op("Gather", rows, column, axis=2) for column in (0, 1))
+    return [b.narrow(rows, 2, 2, 4), labels, scores, b.op("ReduceSum", b.cast(kept, np.float32), [1], keepdims=0)]
 
 
 @lowers("Region")

@@ -24,6 +24,10 @@ _UNARY = "Abs Neg Floor Ceil Square Sqrt Rsqrt Exp Log Sin Cos Tan Asin Acos Ata
 _ELTWISE_OF_ONE = {7: "Rsqrt", 11: "Log", 12: "Exp", 13: "Sqrt", 14: "Floor", 15: "Square"}
 _ELTWISE_OF_TWO = {0: "Mul", 1: "Mul", 2: "Add", 3: "Add", 4: "Sub", 5: "Sub", 6: "Max", 8: "Min", 10: "Div", 16: "Pow"}
 _POWER = 17
+_TESTS = {
+    "Comparison": ("Equal", "NotEqual", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
+    "Logical": ("And", "Or"),
+}
 
 
 def _apply(b: Builder, function: str, x: Value) -> Value:
@@ -109,13 +113,8 @@ def _is_smaller(b: Builder, x: Value, other: Value) -> bool:
     return not (isinstance(product(theirs), int) and at_least >= product(theirs)) and product(mine) < product(theirs)
 
 
-def _combine(b: Builder, layer: Layer, function: str, x: Value, other: Value) -> Value:
-    """Tengine goes by counts of elements. The result has the shape of the larger operand."""
-    ordered = function in ("Sub", "Div", "Pow")
-    if (ordered or b.rank(x) != b.rank(other)) and _is_smaller(b, x, other):
-        x, other = other, x
-        if ordered:
-            b.note(f"layer {layer.name!r} swaps its operands as Tengine does, because the second is the larger")
+def _aligned(b: Builder, layer: Layer, other: Value, x: Value) -> Value:
+    """`other`, shaped to broadcast against the larger `x`. Tengine goes by counts of elements."""
     if same(b.count(other), 1):
         other = b.reshape(other, [])
     elif same(b.count(other), b.count(x)):
@@ -126,7 +125,17 @@ def _combine(b: Builder, layer: Layer, function: str, x: Value, other: Value) ->
         other = b.unsqueeze(other, 2, 3)
     if b.rank(other) > b.rank(x):
         raise ShapeError(f"got ranks {b.rank(x)} and {b.rank(other)}, which Tengine does not broadcast")
-    return layout.elementwise(b, partial(b.op, function), x, other)
+    return other
+
+
+def _combine(b: Builder, layer: Layer, function: str, x: Value, other: Value) -> Value:
+    """The result has the shape of the larger operand."""
+    ordered = function in ("Sub", "Div", "Pow")
+    if (ordered or b.rank(x) != b.rank(other)) and _is_smaller(b, x, other):
+        x, other = other, x
+        if ordered:
+            b.note(f"layer {layer.name!r} swaps its operands as Tengine does, because the second is the larger")
+    return layout.elementwise(b, partial(b.op, function), x, _aligned(b, layer, other, x))
 
 
 @lowers("Eltwise")
@@ -144,6 +153,22 @@ def eltwise(b: Builder, layer: Layer, x: Value, *others: Value) -> Value:
 @lowers("BroadMul", "Max", "Min")
 def pairwise(b: Builder, layer: Layer, x: Value, other: Value) -> Value:
     return _combine(b, layer, layer.type.removeprefix("Broad"), x, other)
+
+
+@lowers("Comparison", "Logical")
+def truth(b: Builder, layer: Layer, x: Value, other: Value) -> Value:
+    """1 where it holds, else 0. Unlike Eltwise, it never swaps its operands."""
+    tests = dict(enumerate(_TESTS[layer.type]))
+    if layer["type"] not in tests:
+        raise UnsupportedError(f"got type {layer['type']}, expected 0 to {len(tests) - 1}")
+    if _is_smaller(b, x, other):
+        x = _aligned(b, layer, x, other)
+    else:
+        other = _aligned(b, layer, other, x)
+    test = tests[layer["type"]]
+    operands = (b.cast(y, np.bool_ if layer.type == "Logical" else np.float32) for y in (x, other))
+    holds = b.op(test.removeprefix("Not"), *operands)
+    return b.cast(b.op("Not", holds) if test == "NotEqual" else holds, np.float32)
 
 
 @lowers("SquaredDifference")

@@ -66,6 +66,19 @@ def lrn(b: Builder, layer: Layer, x: Value) -> Value:
     return b.op("Mul", x, b.op("Pow", base, -layer["beta"]))
 
 
+@lowers("MVN")
+@channels_first
+def mvn(b: Builder, layer: Layer, x: Value) -> Value:
+    b.rank(x, allowed=(4,))
+    axes = [1, 2, 3] if layer["across_channels"] else [2, 3]
+    centred = b.op("Sub", x, b.op("ReduceMean", x, axes))
+    if not layer["normalize_variance"]:
+        return centred
+    # Unlike Caffe, Tengine squares the values from before it took their mean away.
+    root = b.op("Sqrt", b.op("ReduceMean", b.op("Mul", x, x), axes))
+    return b.op("Div", centred, b.op("Add", root, layer["eps"]))
+
+
 @lowers("L2Normalization")
 @channels_first
 def l2_normalization(b: Builder, layer: Layer, x: Value) -> Value:
