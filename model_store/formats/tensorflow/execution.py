@@ -10,6 +10,7 @@ from model_store.errors import FormatError, LimitError, UnsupportedError
 from model_store.formats.tensorflow.reader import Node
 from model_store.formats.tensorflow.schedule import Loop, ancestors_first, sources
 from model_store.formats.tensorflow.switches import Port
+from model_store.formats.tensorflow.variables import last_reached
 from model_store.graph.builder import Builder, Size, Value
 from model_store.graph.sizes import same
 from model_store.graph.tf_rules.interface import offer
@@ -20,8 +21,8 @@ MAX_ITERATIONS = 1024
 MAX_REPEATED_NODES = 100_000
 """In one lowering: those inside loops, and inside branches that depend on values."""
 
-_PASS_ON = {"Enter", "Exit", "NextIteration", "LoopCond"}
-CONTROL_FLOW = {"Switch", "Merge", *_PASS_ON}
+_PASS_ON = {"Enter", "Exit", "NextIteration"}
+CONTROL_FLOW = {"Switch", "Merge", "LoopCond", *_PASS_ON}
 
 _DEAD = object()
 
@@ -68,18 +69,42 @@ class Run:
                 self.results[step.name] = self.fed.get(step.name) or self._run(step)
 
     def _unroll(self, loop: Loop) -> None:
+        history: list[dict[str, Any]] = []
+        reached: list[Value] = []
         for iteration in range(MAX_ITERATIONS + 1):
-            variables = {merge.name: {0: self.read(merge.inputs[iteration > 0])} for merge in loop.merges}
-            self.results.update(variables)
+            history.append({merge.name: self.read(merge.inputs[iteration > 0]) for merge in loop.merges})
+            self.results.update({name: {0: value} for name, value in history[-1].items()})
             self.execute(loop.steps)
             with self.b.layer(loop.condition.name, "LoopCond"):
                 going = self.read((loop.condition.name, 0))
                 decided = False if going is _DEAD else self._decide(going) if isinstance(going, Value) else None
                 if decided is None:
-                    raise UnsupportedError("how often the loop runs must follow from constants and shapes alone")
+                    raise UnsupportedError(
+                        "the most turns that the loop can take must follow from constants and shapes"
+                    )
                 if not decided:
-                    return
+                    return self._stop_early(loop, history, reached)
+                proviso = self.read((loop.condition.name, 1))
+                reached.append(self.b.op("And", reached[-1], proviso) if reached else proviso)
         raise LimitError(f"the loop at {loop.condition.name!r} runs more than {MAX_ITERATIONS} times, the limit")
+
+    def _bound_and_proviso(self, going: Value) -> tuple[Value, Value]:
+        """A loop with `maximum_iterations` is unrolled that far, though the inputs' values may stop it sooner."""
+        node = going.producer()
+        if node is not None and node.op_type == "And" and self._decide(going) is None:
+            for bound, proviso in (node.inputs, node.inputs[::-1]):
+                if bound is not None and proviso is not None and self._decide(bound) is not None:
+                    return bound, proviso
+        return going, going
+
+    def _stop_early(self, loop: Loop, history: Sequence[Mapping[str, Any]], reached: Sequence[Value]) -> None:
+        if all(self.b.is_constant(runs) for runs in reached):
+            return
+        for node in loop.steps:
+            if isinstance(node, Node) and node.op == "Exit":
+                with self.b.layer(node.name, node.op):
+                    variable, _ = self.nodes[node.inputs[0][0]].inputs[0]
+                    self.results[node.name] = {0: last_reached(self.b, [turn[variable] for turn in history], reached)}
 
     def _decide(self, predicate: Value) -> bool | None:
         if predicate in self.assumed:
@@ -102,6 +127,8 @@ class Run:
         if node.op in _PASS_ON:
             return dict(enumerate(inputs[:1]))
         with self.b.layer(node.name, node.op):
+            if node.op == "LoopCond":
+                return dict(enumerate(self._bound_and_proviso(*inputs)))
             if node.op == "Switch":
                 x, predicate = inputs
                 taken = self._decide(predicate)

@@ -106,7 +106,7 @@ def _ends(nodes: Mapping[str, Node], declared: Container[str]) -> list[str]:
 
 
 def _ports(node: Node) -> dict[str, Port]:
-    count = 2 if node.op == "TopKV2" else node.attrs.get(_OUTPUT_COUNTS.get(node.op, ""))
+    count = 2 if node.op in ("TopK", "TopKV2") else node.attrs.get(_OUTPUT_COUNTS.get(node.op, ""))
     if not isinstance(count, int) or not 1 < count <= 1024:
         return {node.name: (node.name, 0)}
     return {f"{node.name}:{index}": (node.name, index) for index in range(count)}

@@ -1,15 +1,19 @@
 """TensorFlow's three ways to place output pixels: from the corner, corner to corner, and centre to centre."""
 
+import math
+
 import numpy as np
 
 from model_store.errors import LimitError, ShapeError, UnsupportedError
 from model_store.graph.builder import Builder, Size, Value
 from model_store.graph.layout import channels_first, channels_last
+from model_store.graph.limits import limited
 from model_store.graph.sizes import quotient, same
 from model_store.graph.tf_rules.layer import Layer, fixed_sizes, rule
 from model_store.tensors import Array
 
 MAX_SIDE = 1 << 20
+MAX_AVERAGED_PIXELS = 1024
 _CUBIC_TABLE_STEPS = 1024
 
 
@@ -23,10 +27,14 @@ def _target(b: Builder, x: Value, size: Value) -> list[Size]:
     return sizes
 
 
+def _scale(layer: Layer, source: int, target: int) -> np.float32:
+    corners = layer.flag("align_corners") and target > 1
+    return np.float32(source - corners) / np.float32(target - corners)
+
+
 def _positions(layer: Layer, source: int, target: int) -> Array:
     """Where each output pixel falls, in the float32 arithmetic that decides ties."""
-    corners = layer.flag("align_corners") and target > 1
-    scale = np.float32(source - corners) / np.float32(target - corners)
+    scale = _scale(layer, source, target)
     return (np.arange(target, dtype=np.float32) + np.float32(layer.flag("half_pixel_centers") / 2)) * scale
 
 
@@ -74,9 +82,30 @@ def resize_bicubic(b: Builder, layer: Layer, x: Value, size: Value) -> Value:
         if centres:
             weights *= (taps >= 0) & (taps < source)
             weights /= weights.sum(axis=0)
-        terms = [
-            b.op("Mul", b.op("Gather", y, tap.clip(0, source - 1), axis=axis), weight.reshape(-1, *[1] * (3 - axis)))
-            for tap, weight in zip(taps, weights, strict=True)
-        ]
-        y = b.op("Sum", *terms)
+        y = _blend(b, y, axis, taps, weights)
     return channels_last(b, y)
+
+
+@rule("ResizeArea", "")
+def resize_area(b: Builder, layer: Layer, x: Value, size: Value) -> Value:
+    sizes, y = _target(b, x, size), b.cast(channels_first(b, x), np.float32)
+    for axis, target in enumerate(map(int, sizes), start=2):
+        scale = _scale(layer, b.size(y, axis), target)
+        if not scale:
+            raise ShapeError("got a side of 1, which has no area between aligned corners")
+        edges = np.arange(target + 1, dtype=np.float32) * scale
+        count = limited(math.ceil(scale), "pixels in a row to average", MAX_AVERAGED_PIXELS) + 1
+        taps = edges[:-1].astype(np.int64) + np.arange(count)[:, None]
+        covered = np.minimum(taps + 1, edges[1:]) - np.maximum(taps, edges[:-1])
+        y = _blend(b, y, axis, taps, covered.clip(0) / scale)
+    return channels_last(b, y)
+
+
+def _blend(b: Builder, x: Value, axis: int, taps: Array, weights: Array) -> Value:
+    """`taps` and `weights` are [terms, new size]. A tap past the edge takes the edge's pixel."""
+    last = b.size(x, axis) - 1
+    terms = [
+        b.op("Mul", b.op("Gather", x, tap.clip(0, last), axis=axis), weight.reshape(-1, *[1] * (3 - axis)))
+        for tap, weight in zip(taps, weights, strict=True)
+    ]
+    return b.op("Sum", *terms)

@@ -190,6 +190,32 @@ def speech_features(x):
     return [spectrogram, raw.Mfcc(spectrogram=spectrogram, sample_rate=16000, dct_coefficient_count=10)]
 
 
+def fused_convs(x):
+    both = {"input": x, "paddings": [[0, 0], [1, 2], [2, 0], [0, 0]], "strides": [1, 2, 1, 1], "padding": "VALID"}
+    return [
+        raw.FusedPadConv2D(filter=w(3, 2, 4, 2), mode="SYMMETRIC", **both),
+        raw.FusedResizeAndPadConv2D(
+            filter=w(3, 2, 4, 2), mode="REFLECT", size=[8, 9], resize_align_corners=True, **both
+        ),
+    ]
+
+
+def stops_early(x):
+    """As `dynamic_rnn` with `sequence_length`, whose loop ends with the longest sequence."""
+
+    def step(time, state, steps):
+        state = tf.tanh(state + x[:, time])
+        return time + 1, state, steps.write(time, state)
+
+    results = []
+    for fewest in (0, 2, 5):
+        length = fewest + tf.cast(x[0, 0, 0] > 100, tf.int32)
+        start = 0, x[:, 0], tf.TensorArray(tf.float32, 5, element_shape=(3, 3))
+        turns, state, steps = tf.while_loop(lambda time, *_, n=length: time < n, step, start, maximum_iterations=5)
+        results += [turns, state, *([steps.stack()] if fewest else [])]
+    return results
+
+
 GRAPHS = PORTABLE | {
     "speech-features": ((500, 1), speech_features),
     "more-unary": (ROWS, lambda x: [f(tf.tanh(x)) for f in (
@@ -244,6 +270,25 @@ GRAPHS = PORTABLE | {
     "training-switch": (ROWS, training_switch),
     "old-dropout": (ROWS, old_dropout),
     "dropout": (ROWS, lambda x: v1.nn.dropout(x, keep_prob=v1.placeholder_with_default(1.0, ()))),
+    "area": (PICTURE, lambda x: [
+        raw.ResizeArea(images=x, size=size, align_corners=corners)
+        for size in ((2, 4), (7, 1)) for corners in (False, True)
+    ]),
+    "patches": (PICTURE, lambda x: [
+        tf.image.extract_patches(x, [1, 2, 3, 1], [1, *strides, 1], [1, *rates, 1], pad)
+        for strides, rates in (((2, 3), (1, 1)), ((1, 2), (3, 2))) for pad in ("SAME", "VALID")
+    ]),
+    # One picture, since these kernels can answer later rows from what they cached of the first.
+    "fused-convs": ((1, 5, 6, 4), fused_convs),
+    "square-blocks": (PICTURE, lambda x: raw.BatchToSpace(
+        input=conv(raw.SpaceToBatch(input=x, paddings=[[2, 3], [2, 2]], block_size=2)),
+        crops=[[0, 1], [0, 0]], block_size=2,
+    )),
+    "gru-block": (ROWS, lambda x: raw.GRUBlockCell(
+        x=x[:, :4], h_prev=x[:, 4:], w_ru=w(6, 4), w_c=w(6, 2), b_ru=w(4), b_c=w(2)
+    )),
+    "print": (ROWS, lambda x: raw.Print(input=x, data=[x[:, 0]], first_n=0)),
+    "while-stops-early": (STEPS, stops_early),
 }  # fmt: skip
 
 

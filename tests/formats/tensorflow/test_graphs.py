@@ -212,6 +212,13 @@ def test_broken_wiring_is_named(nodes, message):
         load(X, *nodes)
 
 
+def test_first_top_k_takes_its_count_as_an_attribute():
+    values, positions = load(X, node("best", "TopK", "x", k=2)).predict(ROWS).values()
+
+    np.testing.assert_array_equal(values, [[3, 1], [6, 5]])
+    np.testing.assert_array_equal(positions, [[2, 0], [2, 1]])
+
+
 def test_endless_loop_is_stopped():
     loop = [
         *(node(f"enter_{name}", "Enter", name, frame_name="f") for name in ("x", "always")),

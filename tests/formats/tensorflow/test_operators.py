@@ -11,7 +11,7 @@ from tests.formats.recordings import assert_matches, loads, mutants, read_record
 RECORDINGS = read_recordings(Path(__file__).with_name("recorded.npz"))
 UNBATCHED = {
     *("batch-blocks", "batch-norms", "block-lstm", "crop-and-resize", "detections", "gather-nd", "map-fn"),
-    *("padded-suppression", "shapes", "speech-features", "stft", "suppression", "where"),
+    *("padded-suppression", "shapes", "speech-features", "stft", "suppression", "where", "while-stops-early"),
 }
 
 

@@ -20,6 +20,11 @@ def identity(b: Builder, layer: Layer, x: Any) -> Any:
     return x
 
 
+@lowers("Print")
+def print_(b: Builder, layer: Layer, x: Value, *shown: Value) -> Value:
+    return x
+
+
 @lowers("IdentityN")
 def identities(b: Builder, layer: Layer, *inputs: Value) -> Sequence[Value]:
     return inputs
@@ -102,6 +107,11 @@ def band_part(b: Builder, layer: Layer, x: Value, lower: Value, upper: Value) ->
 @lowers("ArgMax", "ArgMin")
 def arg_extreme(b: Builder, layer: Layer, x: Value, axis: Value) -> Value:
     return b.cast(reductions.position_of_extreme(b, layer.type, x, axis), layer.dtype("output_type", "int64"))
+
+
+@lowers("TopK")
+def old_top_k(b: Builder, layer: Layer, x: Value) -> Sequence[Value]:
+    return reductions.top_k(b, layer, x, b.constant(layer.integer("k")))
 
 
 @lowers("ConcatV2")

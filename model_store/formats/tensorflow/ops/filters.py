@@ -1,15 +1,25 @@
 """Convolutions, pools and batch normalisation, with channels last or first."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 from model_store.errors import FormatError, UnsupportedError
 from model_store.graph.builder import Builder, Size, Value
 from model_store.graph.layout import channels_first, channels_last, elementwise, transpose
-from model_store.graph.tf_rules.filters import Window, convolve, deconvolve, pool
+from model_store.graph.limits import limited
+from model_store.graph.shapes import END
+from model_store.graph.tf_rules.arranging import mirror_pad
+from model_store.graph.tf_rules.filters import Window, batch_to_space, convolve, deconvolve, pool, space_to_batch
 from model_store.graph.tf_rules.layer import Layer, fixed_integers, fixed_sizes
+from model_store.graph.tf_rules.resizing import resize_bilinear
+from model_store.graph.windows import reach, same_padding
 from model_store.lowerings import LOWERINGS
+
+MAX_PATCH_PIXELS = 1024
 
 T = TypeVar("T")
 
@@ -53,6 +63,44 @@ def _as_onnx(b: Builder, weight: Value) -> Value:
 def conv(b: Builder, layer: Layer, x: Value, weight: Value) -> Value:
     window = _window(layer, b.rank(weight))
     return _with_channels_last(b, layer, x, lambda y: convolve(b, y, _as_onnx(b, weight), None, window))
+
+
+@lowers("FusedPadConv2D")
+def pad_and_conv(b: Builder, layer: Layer, x: Value, paddings: Value, weight: Value) -> Value:
+    """`optimize_for_inference` writes this operator and the next."""
+    return conv(b, layer, mirror_pad(b, layer, x, paddings), weight)
+
+
+@lowers("FusedResizeAndPadConv2D")
+def resize_pad_and_conv(b: Builder, layer: Layer, x: Value, size: Value, paddings: Value, weight: Value) -> Value:
+    resizing = replace(layer, attrs={"align_corners": layer.flag("resize_align_corners")})
+    return pad_and_conv(b, layer, resize_bilinear(b, resizing, x, size), paddings, weight)
+
+
+@lowers("SpaceToBatch", "BatchToSpace")
+def square_blocks(b: Builder, layer: Layer, x: Value, margins: Value) -> Value:
+    rule = space_to_batch if layer.type == "SpaceToBatch" else batch_to_space
+    return rule(b, layer, x, b.constant([layer.integer("block_size")] * 2), margins)
+
+
+@lowers("ExtractImagePatches")
+def patches(b: Builder, layer: Layer, x: Value) -> Value:
+    """Each window's pixels, row by row, as channels. The ports of YOLOv2 write its reorg layer so."""
+    b.rank(x, allowed=(4,))
+    kernel = _steps(layer, "sizes", layer.integers("ksizes"), 4)
+    window = _window(replace(layer, attrs={**layer.attrs, "dilations": layer.integers("rates")}), 4)
+    limited(math.prod(kernel), "pixels in a patch", MAX_PATCH_PIXELS)
+    y = channels_first(b, x)
+    if window.padding == "SAME":
+        axes = zip(b.dims(y)[2:], kernel, window.strides, window.dilations, strict=True)
+        before, after = zip(*(same_padding(*axis) for axis in axes), strict=True)
+        y = b.pad(y, before, after)
+    offsets = [range(0, reach(*axis), axis[1]) for axis in zip(kernel, window.dilations, strict=True)]
+    cells = []
+    for starts in itertools.product(*offsets):
+        ends = [start - offset[-1] or END for start, offset in zip(starts, offsets, strict=True)]
+        cells.append(b.op("Slice", y, starts, ends, [2, 3], window.strides))
+    return channels_last(b, b.op("Concat", *cells, axis=1))
 
 
 @lowers("DepthwiseConv2dNative")

@@ -1,32 +1,16 @@
-"""Tensor arrays, which unrolled loops read and fill, and the fused LSTM cells."""
+"""Tensor arrays, which unrolled loops read and fill, and the fused cells."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 
-from model_store.errors import LimitError, ShapeError, UnsupportedError
+from model_store.errors import LimitError, UnsupportedError
 from model_store.formats.tensorflow.execution import MAX_ITERATIONS
+from model_store.formats.tensorflow.variables import TensorArray
 from model_store.graph.builder import Builder, Value
 from model_store.graph.tf_rules.arranging import stack
 from model_store.graph.tf_rules.layer import Layer, fixed_integers, fixed_sizes
 from model_store.lowerings import LOWERINGS
 
 lowers = LOWERINGS["tensorflow"].lowers
-
-
-@dataclass(frozen=True)
-class TensorArray:
-    """Travels as the `flow`, which TensorFlow threads through every write."""
-
-    size: int
-    items: Mapping[int, Value]
-
-    def written(self, items: Mapping[int, Value]) -> "TensorArray":
-        return replace(self, size=max([self.size, *(index + 1 for index in items)]), items={**self.items, **items})
-
-    def read(self, index: int) -> Value:
-        if index not in self.items:
-            raise ShapeError(f"it reads item {index} of an array of {self.size}, which nothing has written")
-        return self.items[index]
 
 
 @lowers("TensorArrayV3")
@@ -98,3 +82,15 @@ def block_lstm(
         return results[1::5], results
 
     return b.scan(step, [cell, hidden], [x])[1]
+
+
+@lowers("GRUBlockCell")
+def gru_cell(b: Builder, layer: Layer, x: Value, hidden: Value, *weights: Value) -> Sequence[Value]:
+    """`weights` are the gates' kernel and the candidate's, then their biases."""
+
+    def driven(state: Value, kernel: Value, bias: Value) -> Value:
+        return b.op("Add", b.op("MatMul", b.op("Concat", x, state, axis=1), kernel), bias)
+
+    reset, keep = b.ops("Split", b.op("Sigmoid", driven(hidden, *weights[::2])), outputs=2, axis=1, num_outputs=2)
+    candidate = b.op("Tanh", driven(b.op("Mul", hidden, reset), *weights[1::2]))
+    return reset, keep, candidate, b.op("Add", b.op("Mul", keep, b.op("Sub", hidden, candidate)), candidate)
