@@ -33,7 +33,9 @@ def _view(b: Builder, x: Value, order: Sequence[int]) -> Value | None:
     """A weight with leading axes added until it has those of `order`, and then in that order."""
     missing, node = len(order) - b.rank(x), x.producer()
     if x.const_value is not None and (weight := b.known(x)) is not None:
-        return b.constant(weight[(None,) * missing].transpose(order), b.dtype(x))
+        turned = b.constant(weight[(None,) * missing].transpose(order), b.dtype(x))
+        turned.meta["parameters"] = x.meta.pop("parameters", 0)  # or `inspect` would count the weight twice
+        return turned
     if node is None or node.op_type != "DequantizeLinear":
         return None
     # onnxruntime uses its integer kernels only for weights that are dequantised last.

@@ -8,6 +8,7 @@ import numpy as np
 from model_store.errors import UnsupportedError
 from model_store.formats.tflite.reader import Tensor
 from model_store.graph.builder import Builder, Value
+from model_store.graph.formulas import round_away
 from model_store.graph.layout import elementwise, layout_of
 from model_store.graph.quantised import Quantisation
 from model_store.graph.tf_rules import layer as shared
@@ -60,17 +61,14 @@ def round_as_hybrid(b: Builder, x: Value, *, asymmetric: bool, first_axis: int =
     layout = layout_of(b, x)
     y, axes = layout.enter(x), sorted(layout.axis(axis) for axis in range(b.axis(x, first_axis), b.rank(x)))
 
-    def nearest(value: Value) -> Value:  # halves go away from zero
-        return b.op("Mul", b.op("Sign", value), b.op("Floor", b.op("Add", b.op("Abs", value), 0.5)))
-
     def step(width: Value, steps: float) -> Value:
         return b.op("Where", b.op("Greater", width, 0.0), b.op("Div", width, steps), 1.0)
 
     if not asymmetric:
         scale = step(b.op("ReduceMax", b.op("Abs", y), axes), 127.0)
-        return layout.leave(b.op("Mul", nearest(b.op("Div", y, scale)), scale))
+        return layout.leave(b.op("Mul", round_away(b, b.op("Div", y, scale)), scale))
     low, high = b.op("Min", b.op("ReduceMin", y, axes), 0.0), b.op("Max", b.op("ReduceMax", y, axes), 0.0)
     scale = step(b.op("Sub", high, low), 255.0)
-    zero = nearest(b.op("Sub", -128.0, b.op("Div", low, scale)))
-    stored = b.op("Clip", b.op("Add", nearest(b.op("Div", y, scale)), zero), -128.0, 127.0)
+    zero = round_away(b, b.op("Sub", -128.0, b.op("Div", low, scale)))
+    stored = b.op("Clip", b.op("Add", round_away(b, b.op("Div", y, scale)), zero), -128.0, 127.0)
     return layout.leave(b.op("Mul", b.op("Sub", stored, zero), scale))

@@ -1,3 +1,4 @@
+import struct
 from collections import Counter
 
 import numpy as np
@@ -125,3 +126,27 @@ def test_two_models_in_one_folder_need_a_choice():
     with pytest.raises(ConfigError, match="files"):
         model_store.load(files)
     np.testing.assert_array_equal(model_store.load(files, files=["b.tflite"]).predict(ROWS)["neg0"], -ROWS)
+
+
+def test_mediapipe_unpools_each_maximum_to_where_it_was(rng):
+    m, options = Writer(), struct.pack("<10i", 1, 3, 2, 3, 2, 0, 0, 0, 0, 0)
+    source, pooled, positions = m.tensor("x", (1, 4, 9, 5)), m.tensor("pooled"), m.tensor("positions")
+    m.op("MaxPoolingWithArgmax2D", [source], [pooled, positions], custom=options)
+    model = load(m.finish([source], [positions, m.op("MaxUnpooling2D", [pooled, positions], custom=options)]))
+    x = rng.standard_normal((2, 4, 9, 5), np.float32)
+
+    found, restored = model.predict(x).values()
+
+    tiles = x.reshape(2, 2, 2, 3, 3, 5)
+    np.testing.assert_allclose(found, tiles.swapaxes(2, 3).reshape(2, 2, 3, 6, 5).argmax(3) + 0.1, rtol=1e-6)
+    np.testing.assert_array_equal(restored, (tiles * (tiles == tiles.max((2, 4), keepdims=True))).reshape(x.shape))
+    assert model.batchable
+
+
+def test_quantised_weights_are_counted_once():
+    m = Writer()
+    x, y = m.tensor("x", (1, 4, 4, 3), "uint8", scale=0.1), m.tensor("y", (), "uint8", scale=0.1)
+    weight, bias = m.constant(np.ones((2, 3, 3, 3), np.uint8), scale=0.1), m.constant(np.int32([1, 2]), scale=0.01)
+    m.op("CONV_2D", [x, weight, bias], [y], "Conv2D", padding=SAME, stride_h=1, stride_w=1)
+
+    assert [layer.parameters for layer in load(m.finish([x], [y])).network.layers] == [2 * 27 + 2]

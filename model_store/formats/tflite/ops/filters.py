@@ -1,11 +1,9 @@
 """Convolutions and pools."""
 
 import math
-import struct
 
 import numpy as np
 
-from model_store.errors import FormatError, UnsupportedError
 from model_store.formats.tflite.layer import Layer, lowers, quantisation_of, round_as_hybrid
 from model_store.graph.builder import Builder, Value
 from model_store.graph.layout import elementwise, transpose
@@ -54,18 +52,6 @@ def transposed_conv(
         x = round_as_hybrid(b, x, asymmetric=True, first_axis=1)
     order, axes = ([3, 0, 1, 2], "hw") if layer.type == "TRANSPOSE_CONV" else ([4, 3, 0, 1, 2], "dhw")
     return deconvolve(b, x, transpose(b, weight, order), bias, _window(layer, axes), sizes)
-
-
-@lowers("Convolution2DTransposeBias")
-def mediapipe_transposed_conv(b: Builder, layer: Layer, x: Value, weight: Value, bias: Value) -> Value:
-    if layer.custom_options is None or len(layer.custom_options) < 12:
-        raise FormatError("its options are missing, expected the padding and two strides")
-    _, across, down = struct.unpack_from("<3i", layer.custom_options)
-    if (down, across) != b.dims(weight)[1:3]:
-        # Only then do MediaPipe's own kernel and XNNPACK's agree on the padding.
-        raise UnsupportedError(f"its strides {[down, across]} differ from its kernel {list(b.dims(weight)[1:3])}")
-    sizes = [b.dim(x, 1) * down, b.dim(x, 2) * across]
-    return deconvolve(b, x, transpose(b, weight, [3, 0, 1, 2]), bias, Window([down, across], [1, 1], "VALID"), sizes)
 
 
 def _kernel(layer: Layer) -> list[int]:
