@@ -5,7 +5,9 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
+from grpc_health.v1 import health_pb2
 from grpc_health.v1.health_pb2 import HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthServicer
 from grpc_reflection.v1alpha import reflection
 
 from service.access import Access
@@ -18,8 +20,12 @@ LIVENESS = "liveness"
 """The service name for a probe that must pass even while a model is not ready."""
 WATCH_INTERVAL_S = 0.25
 
+_CHECKED = ("", INFERENCE, MODELS, LIVENESS)
 
-class Health:
+
+class Health(HealthServicer):  # type: ignore[misc]
+    """The base class answers any method that a later release of the protocol adds."""
+
     def __init__(self, core: Core) -> None:
         self._core = core
         self.stopping = False
@@ -29,6 +35,9 @@ class Health:
         if status == HealthCheckResponse.SERVICE_UNKNOWN:
             await context.abort(grpc.StatusCode.NOT_FOUND, f'no such service; ask for "" or "{LIVENESS}"')
         return HealthCheckResponse(status=status)
+
+    async def List(self, request: Any, context: Context) -> Any:
+        return health_pb2.HealthListResponse(statuses={name: {"status": self._status(name)} for name in _CHECKED})
 
     async def Watch(self, request: Any, context: "grpc.aio.ServicerContext[Any, Any]") -> None:
         told = None
@@ -40,7 +49,7 @@ class Health:
             await asyncio.sleep(WATCH_INTERVAL_S)
 
     def _status(self, service: str) -> Any:
-        if service not in ("", INFERENCE, MODELS, LIVENESS):
+        if service not in _CHECKED:
             return HealthCheckResponse.SERVICE_UNKNOWN
         serving = service == LIVENESS or not self._core.readiness()
         return HealthCheckResponse.SERVING if serving else HealthCheckResponse.NOT_SERVING

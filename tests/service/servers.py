@@ -107,7 +107,7 @@ class Server:
 
 
 @contextmanager
-def serve(*arguments, env=None, wait=True):
+def serve(*arguments, env=None, wait=True, command=COMMAND):
     """Run `emeritus serve ARGUMENTS`, with an empty cache unless they name one, and wait for its models to load."""
     http_port, grpc_port = free_ports(2)
     with tempfile.TemporaryDirectory() as scratch:
@@ -120,7 +120,7 @@ def serve(*arguments, env=None, wait=True):
         }
         with log_path.open("wb") as sink:
             process = subprocess.Popen(
-                [*COMMAND, "serve", *map(str, arguments)],
+                [*command, "serve", *map(str, arguments)],
                 env=clean_environment(**variables),
                 stdout=sink,
                 stderr=sink,
