@@ -35,3 +35,8 @@ def test_export_runs_in_plain_onnxruntime(case, tmp_path):
 
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx", providers=["CPUExecutionProvider"])
     case.compare(dict(enumerate(session.run(None, inputs))), want)
+
+
+@each([case for case in CASES if case.name in ("tengine-file-uint8", "tflite-file-int8-per-channel")])
+def test_a_quantised_model_says_that_it_is_not_bit_for_bit(case):
+    assert any("a few steps" in note for note in case.load().notes)

@@ -14,6 +14,8 @@ from model_store.graph.builder import Builder, Value
 from model_store.graph.layout import elementwise
 from model_store.tensors import Array
 
+ROUNDING_NOTE = "quantised results can be a few steps from the original's, whose integer kernels round in other ways"
+
 # Between operators, int8 travels as uint8 with this bit flipped. onnxruntime would make the same change for its x86
 # kernels, but botches it next to a transpose or a reshape.
 _SIGN = np.uint8(128)
@@ -63,6 +65,7 @@ def dequantise(b: Builder, x: Value, quantisation: Quantisation, *, requantised:
 
 def quantise(b: Builder, x: Value, quantisation: Quantisation) -> Value:
     """Rounds to the nearest step, ties to even, and saturates."""
+    b.note(ROUNDING_NOTE)
     scale, zero_point = quantisation.parameters()
     if scale.ndim:
         return b.op("QuantizeLinear", x, scale, zero_point, axis=quantisation.axis)

@@ -8,6 +8,7 @@ import numpy as np
 from model_store.errors import UnsupportedError
 from model_store.graph.builder import Builder, Value
 from model_store.graph.layout import elementwise
+from model_store.graph.tape import DOUBLES_NOTE
 from model_store.graph.tf_rules import arranging, reductions
 from model_store.graph.tf_rules.layer import Layer, fixed_axis, fixed_integers, fixed_sizes
 from model_store.lowerings import LOWERINGS
@@ -57,7 +58,7 @@ def cast(b: Builder, layer: Layer, x: Value) -> Value:
     if layer.text("DstT") == "float16":
         x = elementwise(b, lambda y: b.cast(y, np.float16), x)
     elif layer.text("DstT") == "float64":
-        b.note("doubles are computed in float32")
+        b.note(DOUBLES_NOTE)
     return elementwise(b, lambda y: b.cast(y, layer.dtype("DstT")), x)
 
 
