@@ -20,7 +20,7 @@ def page():
         listing = textwrap.fill(", ".join(f"`{name}`" for name in names), 120, break_on_hyphens=False)
         lead = f"{len(names)} {format.title} layer types ([details](formats/{format.name}.md)):"
         if format.name == "onnx":
-            lead = "Every operator that onnxruntime runs ([details](formats/onnx.md)). These are also rewritten:"
+            lead = "Every operator that onnxruntime runs ([details](formats/onnx.md)). These are known by name:"
         sections.append(f"## {format.name}\n\n{lead}\n\n{listing}\n")
     return "\n".join(sections)
 

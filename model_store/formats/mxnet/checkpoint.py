@@ -118,7 +118,8 @@ def _shapes(entries: object, file: str, prefix: str) -> dict[str, Shape]:
     name_key, shape_key = f"{prefix}name", f"{prefix}shape"
     shapes = {}
     for entry in entries if isinstance(entries, list) else [None]:
-        match (entry.get(name_key), entry.get(shape_key)) if isinstance(entry, dict) else None:
+        # Some early signatures have `shape` beside `data_name`.
+        match (entry.get(name_key), entry.get(shape_key, entry.get("shape"))) if isinstance(entry, dict) else None:
             case (str(name), [_, *sizes]) if len(sizes) < MAX_RANK and all(_is_size(size) for size in sizes):
                 # The first size is the batch that the model was trained or bound with; both servers took any.
                 shapes[name] = (FREE, *(size if size > 0 else FREE for size in sizes))

@@ -78,6 +78,7 @@ def test_refusals_say_what_to_do(files, config, error, message):
     ("name", "text"),
     [
         ("signature.json", '{"inputs": [{"data_name": "data", "data_shape": [0, 1, 3]}]}'),
+        ("signature.json", '{"inputs": [{"data_name": "data", "shape": [0, 1, 3]}]}'),
         ("model-shapes.json", '\ufeff[\r\n{"name": "data", "shape": [100, 1, 3]}]\r\n'),
     ],
 )
