@@ -10,6 +10,8 @@ from fuzz.engine import WALL_S, Job, cap_memory
 _CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 # Most requests should reach a model, and it should stay loaded.
 _SETTINGS = """
+[checks.not_a_server_error]
+expected-statuses = ["2xx", "3xx", "4xx", "504"]  # A caller may set a deadline that has already passed.
 [[operations]]
 include-path-regex = "/unload$"
 enabled = false
