@@ -59,7 +59,10 @@ def attempt(target: Target, data: bytes) -> BaseException | None:
         target(data)
     except EmeritusError as error:
         # Without the cap, the memory would have been taken.
-        return error if isinstance(error.__context__, MemoryError) else None
+        out_of_memory = isinstance(error.__context__, MemoryError)
+        # That message is meant for a plugin's mistake, and no plugin runs here.
+        our_mistake = "its lowering failed with" in str(error)
+        return error if out_of_memory or our_mistake else None
     except (Exception, TooSlow) as error:
         return error
     finally:
