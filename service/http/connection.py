@@ -1,16 +1,19 @@
 """One connection: uvicorn's, with limits on slow and oversized requests, and word of a caller who has gone."""
 
 import asyncio
-from typing import Any, Literal
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Literal, TypeAlias
 from urllib.parse import unquote
 
 import httptools
 import orjson
-from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from service.http.cycle import Cycle
 from service.http.errors import HEADERS
+from service.http.exchange import Exchange
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_PIPELINED = 256
@@ -19,15 +22,16 @@ MIN_PROGRESS_BYTES = 16 << 10
 
 _HEAD_TOO_LARGE = f"the request's line and headers are past the limit of {MAX_HEAD_BYTES} bytes"
 
+Handler: TypeAlias = Callable[[Exchange], Awaitable[None]]
+"""It replies before it returns."""
 
-def cancel_on_disconnect(scope: Scope) -> None:
-    """Have the current task cancelled if its caller leaves. ASGI's own way would cost a second task."""
-    scope["state"]["connection"].cancellable = asyncio.current_task()
+log = logging.getLogger(__name__)
 
 
 class Connection(HttpToolsProtocol):
     cycle: Cycle
-    cancellable: asyncio.Task[Any] | None = None
+    app: Handler
+    pipeline: deque[Cycle]  # type: ignore[assignment]
 
     _running: Cycle | None = None
     _task: asyncio.Task[None] | None = None
@@ -44,7 +48,6 @@ class Connection(HttpToolsProtocol):
     _wait_position = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self.app_state = {"connection": self}
         super().connection_made(transport)
         if self.limit_concurrency is not None and len(self.connections) > self.limit_concurrency:
             self.connections.discard(self)
@@ -55,9 +58,10 @@ class Connection(HttpToolsProtocol):
         self._wake()
         if self._running is not None and not self._running.response_complete:
             self._running.disconnected = True
+            self._running.discard_body()
             self._running.message_event.set()
-            if self.cancellable is not None:
-                self.cancellable.cancel()
+            if self._task is not None and self._running.cancellable and not self._running.response_started:
+                self._task.cancel()
 
     def data_received(self, data: bytes) -> None:
         if self._refusal:
@@ -108,7 +112,7 @@ class Connection(HttpToolsProtocol):
         if not self.transport.is_closing():
             self.flow.resume_reading()
             if self.pipeline:
-                self._start_asgi_task(*self.pipeline.pop())
+                self._start(self.pipeline.pop())
             elif self._refusal:
                 self._close_with(self._refusal)
 
@@ -136,12 +140,12 @@ class Connection(HttpToolsProtocol):
             self.on_response_complete,
         )
         if earlier is None or earlier.response_complete:
-            self._start_asgi_task(self.cycle, self.app)
+            self._start(self.cycle)
         else:
             self.flow.pause_reading()
-            self.pipeline.appendleft((self.cycle, self.app))
+            self.pipeline.appendleft(self.cycle)
 
-    def _start_asgi_task(self, cycle: Any, app: Any) -> None:
+    def _start(self, cycle: Cycle) -> None:
         # With pipelining, `self.cycle` is the newest request, which need not be this one.
         self._running = cycle
         if self._task is None:
@@ -159,8 +163,13 @@ class Connection(HttpToolsProtocol):
                 await self._idle
             else:
                 served = self._running
-                await served.run_asgi(self.app)
-                self.cancellable = None
+                if self.flow.write_paused:
+                    await self.flow.drain()
+                try:
+                    await self.app(Exchange(served))
+                except Exception:
+                    log.exception("a reply could not be written")
+                    self.transport.abort()
         self._task = None
 
     def _wake(self) -> None:

@@ -2,19 +2,18 @@
 
 import asyncio
 from collections import deque
-from contextlib import suppress
 from typing import Any
 
 from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, RequestResponseCycle
 
-WHOLE_RESPONSE = "http.response.whole"
-"""An ASGI message of our own, with `status`, `headers` and `body`. Its length is added for it."""
-
 _JOINED_BYTES = 16 << 10  # Below this, a copy is quicker than a list of pieces.
 
 
 class Cycle(RequestResponseCycle):
+    cancellable = False
+    """Whether its handler is cancelled if the caller leaves. ASGI's own way would cost a second task."""
+
     _unread = 0
     _pieces: deque[bytes]
 
@@ -31,6 +30,11 @@ class Cycle(RequestResponseCycle):
         else:
             self._pieces.append(piece)
         self.message_event.set()
+
+    def take_whole_body(self) -> bytes | None:
+        """The body, if it has all arrived in one piece."""
+        whole = not self.more_body and len(self._pieces) == 1 and not self.disconnected and not self.flow.read_paused
+        return self._pieces.pop() if whole else None
 
     def discard_body(self) -> None:
         """What arrived of a refused request would otherwise stay until the connection's next one."""
@@ -52,33 +56,27 @@ class Cycle(RequestResponseCycle):
             self.flow.resume_reading()
         return {"type": "http.request", "body": piece, "more_body": self.more_body or bool(self._pieces)}
 
-    async def send(self, message: Any) -> None:
-        if message["type"] != WHOLE_RESPONSE:
-            await super().send(message)
-            return
-        if self.flow.write_paused and not self.disconnected:
-            # Only the end of the connection cancels a request, and then nobody is left to tell.
-            with suppress(asyncio.CancelledError):
-                await self.flow.drain()
-        if self.disconnected:
-            return
-        body = message["body"]
-        headers = self.default_headers + message["headers"]
+    def reply(self, status: int, headers: list[tuple[bytes, bytes]], body: bytes) -> None:
+        """Written at the loop's next turn. A batch's replies then leave together, and wake their reader less often."""
+        headers += self.default_headers
         if not self.keep_alive:
             headers.append((b"connection", b"close"))
         lines = b"\r\n".join(map(b": ".join, headers))
         if len(lines.splitlines()) != len(headers):
             raise RuntimeError("a header of the reply holds a line break")
-        head = b"%b%b\r\ncontent-length: %d\r\n\r\n" % (STATUS_LINE[message["status"]], lines, len(body))
-        if self.scope["method"] == "HEAD":
-            self.transport.write(head)
-        elif len(body) < _JOINED_BYTES:
+        head = b"%b%b\r\ncontent-length: %d\r\n\r\n" % (STATUS_LINE[status], lines, len(body))
+        self.response_started = True
+        self.waiting_for_100_continue = False
+        asyncio.get_running_loop().call_soon(self._write, head, b"" if self.scope["method"] == "HEAD" else body)
+
+    def _write(self, head: bytes, body: bytes) -> None:
+        if self.transport.is_closing():
+            return
+        if len(body) < _JOINED_BYTES:
             self.transport.write(head + body)
         else:
             self.transport.writelines((head, body))
-        self.response_started = self.response_complete = True
-        self.waiting_for_100_continue = False
-        self.message_event.set()
+        self.response_complete = True
         if not self.keep_alive:
             self.transport.close()
         self.on_response()

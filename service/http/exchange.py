@@ -1,4 +1,4 @@
-"""One request and its reply, straight on ASGI."""
+"""One request and its reply, with no framework in between."""
 
 import time
 import zlib
@@ -7,7 +7,7 @@ from typing import ClassVar, TypeAlias
 from urllib.parse import parse_qsl
 
 import orjson
-from starlette.types import Receive, Scope, Send
+from starlette.types import Scope
 
 from model_store.errors import InputError, LimitError
 from service.access import Access
@@ -15,7 +15,7 @@ from service.calls import message_of, request_id
 from service.codecs.offload import offload
 from service.codecs.tensors import Buffer, shown
 from service.errors import AbandonedError, QueueFullError
-from service.http.cycle import WHOLE_RESPONSE
+from service.http.cycle import Cycle
 from service.http.errors import HEADERS, MediaTypeError, status_of
 
 BODIES_IN_TRANSIT = 4
@@ -31,17 +31,19 @@ _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
 class Exchange:
-    __slots__ = ("_receive", "_send", "headers", "id", "scope", "started")
+    __slots__ = ("cycle", "headers", "id", "scope", "started")
 
     _in_transit: ClassVar[int] = 0
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, cycle: Cycle) -> None:
         self.started = time.monotonic()
-        self.scope = scope
-        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.cycle = cycle
+        self.scope: Scope = cycle.scope  # type: ignore[assignment]
+        self.headers: dict[bytes, bytes] = dict(cycle.scope["headers"])
         self.id = request_id(self.header(b"x-request-id"))
-        self._receive = receive
-        self._send = send
+
+    def cancel_on_disconnect(self) -> None:
+        self.cycle.cancellable = True
 
     def header(self, name: bytes) -> str | None:
         value = self.headers.get(name)
@@ -68,8 +70,10 @@ class Exchange:
 
     async def body(self, limit: int, align_at: int = 0) -> Buffer:
         """The whole body, decompressed. Where it has to be joined, byte `align_at` suits any datatype."""
-        self.declared_length(limit)
-        piece, more = await self._next_piece()
+        piece, more = self.cycle.take_whole_body(), False
+        if piece is None:
+            self.declared_length(limit)
+            piece, more = await self._next_piece()
         if not more and len(piece) <= limit and b"content-encoding" not in self.headers:
             return piece
         padding = -align_at % _ALIGNMENT
@@ -92,16 +96,15 @@ class Exchange:
         async for piece in self._pieces(limit, *await self._next_piece()):
             yield piece
 
-    async def reply(self, status: int, content_type: bytes, body: bytes, headers: Headers = ()) -> None:
-        headers = [(b"content-type", content_type), (b"x-request-id", self.id.encode()), *headers]
-        await self._send({"type": WHOLE_RESPONSE, "status": status, "headers": headers, "body": body})
+    def reply(self, status: int, content_type: bytes, body: bytes, headers: Headers = ()) -> None:
+        self.cycle.reply(status, [(b"content-type", content_type), (b"x-request-id", self.id.encode()), *headers], body)
 
-    async def refuse(self, error: BaseException) -> None:
+    def refuse(self, error: BaseException) -> None:
         status = status_of(error)
-        await self.reply(status, JSON, orjson.dumps({"error": message_of(error, self.id)}), HEADERS.get(status, ()))
+        self.reply(status, JSON, orjson.dumps({"error": message_of(error, self.id)}), HEADERS.get(status, ()))
 
     async def _next_piece(self) -> tuple[bytes, bool]:
-        message = await self._receive()
+        message = await self.cycle.receive()
         if message["type"] != "http.request":
             raise AbandonedError("the caller left before its request was complete")
         return message["body"], message["more_body"]

@@ -1,4 +1,4 @@
-"""A port that serves an ASGI application on the running event loop."""
+"""A port that hands each request to a handler, on the running event loop."""
 
 import asyncio
 import logging
@@ -7,13 +7,12 @@ from email.utils import formatdate
 from typing import cast
 
 import uvicorn
-from starlette.types import ASGIApp
 from uvicorn.server import ServerState
 
 from service.access import tls_context
 from service.config import Settings
 from service.errors import StartError
-from service.http.connection import Connection
+from service.http.connection import Connection, Handler
 from service.logs import fields
 
 PATIENCE_S = 20
@@ -26,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class Listener:
-    def __init__(self, app: ASGIApp, settings: Settings, port: int, patience_s: float = PATIENCE_S) -> None:
+    def __init__(self, app: Handler, settings: Settings, port: int, patience_s: float = PATIENCE_S) -> None:
         self.port = port
         self._settings = settings
         self._patience_s = patience_s

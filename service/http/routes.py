@@ -10,7 +10,7 @@ from fastapi.responses import FileResponse, JSONResponse
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from model_store.errors import EmeritusError, InputError
 from model_store.model import Model
@@ -27,8 +27,7 @@ from service.http.predict import named_inputs
 from service.http.upload import receive_files
 
 
-def build_routes(core: Core, access: Access, front: ASGIApp) -> FastAPI:
-    """`front` answers inference before it gets here; its paths are listed so that other methods get a 405."""
+def build_routes(core: Core, access: Access) -> FastAPI:
     app = FastAPIOffline(
         redoc_url=None,
         static_url="/docs/static",
@@ -41,7 +40,8 @@ def build_routes(core: Core, access: Access, front: ASGIApp) -> FastAPI:
     for operation in openapi.OPERATIONS:
         for path in operation.paths:
             if operation.name in ("predict", "infer"):
-                app.router.routes.append(Route(path, front, methods=["POST"]))
+                # Inference is answered before it gets here. Its paths are listed so that other methods get a 405.
+                app.router.routes.append(Route(path, _not_found, methods=["POST"]))
             else:
                 methods = ["GET", "HEAD"] if operation.method == "GET" else [operation.method]
                 app.add_api_route(path, getattr(routes, operation.name), methods=methods, response_model=None)
@@ -207,6 +207,10 @@ async def _failure(request: Request, error: Exception) -> Response:
     response = JSONResponse({"error": message_of(error, _exchange(request).id)}, status)
     response.raw_headers += HEADERS.get(status, ())
     return response
+
+
+async def _not_found(request: Request) -> Response:
+    raise HTTPException(404)
 
 
 async def _no_route(request: Request, error: HTTPException) -> Response:

@@ -4,8 +4,6 @@ import asyncio
 import logging
 import os
 
-from starlette.types import Receive, Scope, Send
-
 from service.access import Access
 from service.calls import message_of
 from service.core import Core
@@ -45,8 +43,8 @@ class Application:
         self._infers = infers
         self._management = Management(core, registry) if manages else None
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send)
+    async def __call__(self, exchange: Exchange) -> None:
+        scope = exchange.scope
         try:
             reply = await self._route(exchange, scope["method"], scope["path"].rstrip("/").split("/")[1:])
         except (Exception, asyncio.CancelledError) as error:
@@ -54,7 +52,7 @@ class Application:
             if status == 500:
                 log.exception("%s %r failed", scope["method"], scope["path"], extra=fields(request_id=exchange.id))
             reply = json_reply({"code": status, "type": kind, "message": message_of(error, exchange.id)}, status)
-        await exchange.reply(*reply, [(b"x-content-type-options", b"nosniff"), *HEADERS.get(reply.status, ())])
+        exchange.reply(*reply, [(b"x-content-type-options", b"nosniff"), *HEADERS.get(reply.status, ())])
 
     async def _route(self, exchange: Exchange, method: str, steps: list[str]) -> Reply:
         if self._infers and steps[:1] == ["ping"]:

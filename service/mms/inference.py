@@ -10,7 +10,6 @@ from model_store.source import Source
 from model_store.tensors import Array
 from service.codecs.tensors import shown
 from service.core import Core
-from service.http.connection import cancel_on_disconnect
 from service.http.exchange import Exchange
 from service.mms.arrays import transform
 from service.mms.errors import UnknownCodeError, fault_of
@@ -33,7 +32,7 @@ async def predict(core: Core, registry: Registry, exchange: Exchange, name: str 
         operations = {"post": f"A predict entry point for model: {name}."}
         return api_description(f"RESTful API for: {name}", {f"/prediction/{name}": operations})
 
-    cancel_on_disconnect(exchange.scope)
+    exchange.cancel_on_disconnect()
     counted_as = name or ""
     try:
         known = await (registry.only() if name is None else registry.find(name))

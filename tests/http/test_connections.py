@@ -11,7 +11,7 @@ from model_store.errors import EmeritusError
 from service.config import Settings
 from service.errors import StartError
 from service.http import exchange as exchanges
-from service.http.connection import MAX_PIPELINED, cancel_on_disconnect
+from service.http.connection import MAX_PIPELINED
 from service.http.listener import Listener
 
 PATIENCE_S = 0.3
@@ -26,16 +26,15 @@ class App:
         self.work = work
         self.entered, self.cancelled = asyncio.Event(), asyncio.Event()
 
-    async def __call__(self, scope, receive, send):
-        exchange = exchanges.Exchange(scope, receive, send)
-        cancel_on_disconnect(scope)
+    async def __call__(self, exchange):
+        exchange.cancel_on_disconnect()
         try:
             body = await exchange.body(1 << 20)
             self.entered.set()
             answer = await self.work() if self.work else None
-            await exchange.reply(200, b"text/plain", answer or b"%d" % len(body))
+            exchange.reply(200, b"text/plain", answer or b"%d" % len(body))
         except EmeritusError as error:
-            await exchange.refuse(error)
+            exchange.refuse(error)
         except asyncio.CancelledError:
             self.cancelled.set()
 
@@ -167,14 +166,14 @@ def test_a_caller_who_leaves_with_replies_unread_is_no_error(caplog):
     async def scenario():
         replies = asyncio.Queue()
 
-        async def app(scope, receive, send):
-            cancel_on_disconnect(scope)
-            replies.put_nowait(None)
-            await exchanges.Exchange(scope, receive, send).reply(200, b"text/plain", bytes(32 << 20))
+        async def app(exchange):
+            exchange.cancel_on_disconnect()
+            exchange.reply(200, b"text/plain", bytes(32 << 20))
+            asyncio.get_running_loop().call_soon(replies.put_nowait, None)
 
         async with connected(app, patience_s=30) as (listener, _, writer):
             writer.write(POST % 0 + POST % 0)
-            await replies.get(), await replies.get()
+            await replies.get()
             writer.transport.abort()
             await listener.stop(30)
 
