@@ -13,6 +13,7 @@ from service.core import STOPPING, Core
 from service.errors import AbandonedError, UnavailableError
 from service.grpc import codec
 from service.grpc.calls import Call, Context, parse, status_of
+from service.grpc.gathering import Gathering
 from service.request import Answer, Request
 
 GONE = "the stream was closed"
@@ -83,6 +84,7 @@ class InferenceMethods:
         self._core = core
         self._access = access
         self._streams: set[_Stream] = set()
+        self._gathering = Gathering()
 
     async def unary(self, data: object, context: Context) -> bytes:
         """`data` is the message, if gRPC has read it already."""
@@ -91,7 +93,10 @@ class InferenceMethods:
         response = codec.InferResponse()
         try:
             self._access.require_use(call.authorization)
-            outputs = await (await inference.submit(data if type(data) is bytes else await call.only_message()))
+            message = data if type(data) is bytes else await call.only_message()
+            if len(message) <= INLINE_BYTES:
+                await self._gathering.join()
+            outputs = await (await inference.submit(message))
             await inference.write(response, outputs)
         except asyncio.CancelledError as error:
             inference.record(error)
