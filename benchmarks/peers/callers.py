@@ -95,7 +95,9 @@ class GrpcCaller:
         with grpc.insecure_channel(self.address, [("grpc.enable_http_proxy", 0)]) as channel:
             if self.stream:
                 [reply] = channel.stream_stream(self.method)(iter([self.message]), timeout=TIMEOUT_S)
-                response = StreamResponse.FromString(reply).infer_response
+                if (message := StreamResponse.FromString(reply)).error_message:
+                    raise OSError(message.error_message)
+                response = message.infer_response
             else:
                 reply = channel.unary_unary(self.method)(self.message, timeout=TIMEOUT_S)
                 response = InferResponse.FromString(reply)

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import psutil
+
 from benchmarks.peers import processes
 from benchmarks.peers.callers import Sample
 from benchmarks.peers.engines import Engine
@@ -30,6 +32,8 @@ class Results:
     samples: dict[Row, dict[str, list[Sample]]] = field(default_factory=lambda: defaultdict(lambda: defaultdict(list)))
     first_starts: dict[str, Footprint] = field(default_factory=dict)
     later_starts: dict[str, Footprint] = field(default_factory=dict)
+    stolen_percent: float = 0.0
+    """Of the processors' time during the rounds: what a virtual machine's host gave to others."""
 
     def median(self, row: Row, name: str, figure: str = "rate") -> float | None:
         values = [getattr(sample, figure) for sample in self.samples.get(row, {}).get(name, ())]
@@ -58,9 +62,11 @@ def race(contestants: Sequence[Server | Engine], rows: Sequence[Row], rounds: in
             for contestant in entrants:
                 if isinstance(contestant, Server):
                     contestant.measure(row, 1)  # Java's compiler and each batcher settle.
+        psutil.cpu_times_percent()
         for turn in range(rounds):
             print(f"Round {turn + 1} of {rounds}", flush=True)
             for row, entrants in fields.items():
                 length = seconds if row.is_small or row.wire == "graph" else 3 * seconds
                 for contestant in entrants[:: -1 if turn % 2 else 1]:
                     results.samples[row][contestant.name].append(contestant.measure(row, length))
+        results.stolen_percent = psutil.cpu_times_percent().steal

@@ -27,7 +27,8 @@ def report(results: Results) -> str:
         "The server's CPU ms for each request": _grid(results, lambda *cell: number(results.median(*cell, "cpu_ms"))),
         "Start-up and memory, with the MLP": _footprints(results),
     }
-    return "\n".join(f"### {title}\n\n{table}\n" for title, table in sections.items() if table)
+    tables = (f"### {title}\n\n{table}\n" for title, table in sections.items() if table)
+    return "\n".join([*tables, f"The host took {results.stolen_percent:.1f}% of the processors' time.\n"])
 
 
 def _ratio(results: Results, target: Target) -> list[str] | None:
