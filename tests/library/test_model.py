@@ -137,11 +137,11 @@ def chain(format, depth, dtype=np.float32):
 
 
 @pytest.mark.parametrize("format", ["torch7", "mxnet"])
-def test_ten_times_the_layers_take_ten_times_the_calls(format):
+def test_ten_times_the_layers_take_ten_times_the_calls(format, tmp_path):
     def calls(depth):
         files = chain(format, depth)
         with cProfile.Profile() as profile:
-            model_store.load(files)
+            model_store.load(files, cache_dir=tmp_path)
         return pstats.Stats(profile).total_calls
 
     calls(1)  # imports
