@@ -25,7 +25,7 @@ POOLS = {"event loop": {}, "thread": {}, "process": {"isolation": "process"}, "R
 async def hop(pool, program, x, calls):
     """The median microseconds added, and the front end's CPU microseconds for each call."""
     for _ in range(calls // 10):
-        outputs, _ = await pool.run(program, {"x": x}, "cpu")
+        outputs = (await pool.run(program, {"x": x}, "cpu")).outputs
         np.testing.assert_array_equal(outputs["y"], -x)
     added, busy = [], time.process_time()
     for _ in range(calls):

@@ -123,7 +123,7 @@ class Batcher:
             own = {name: array[start:end] for name, array in outputs.items()} if shared else outputs
             job.request.batch = times
             job.succeed({name: own[name] for name in job.request.outputs or names}, own)
-        batch.lane.costs.observe(batch.rows, forward.seconds)
+        batch.lane.costs.observe(batch.rows, forward.core_seconds or forward.seconds)
         self._metrics.forward_seconds.observe(forward.seconds)
         self._metrics.batch_rows.observe(batch.rows)
         self.statistics.count_forward(len(jobs), batch.rows, waited, forward.seconds)

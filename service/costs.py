@@ -33,20 +33,17 @@ class Costs:
             self._review()
 
     def _review(self) -> None:
-        medians = {
-            power: sorted(samples)[len(samples) // 2]
-            for power, samples in self._row_seconds.items()
-            if len(samples) >= ENOUGH_SAMPLES
-        }
-        if not medians:
+        # A busy machine only ever adds time, so the least is the steadiest measure.
+        costs = {power: min(samples) for power, samples in self._row_seconds.items() if len(samples) >= ENOUGH_SAMPLES}
+        if not costs:
             return
-        cheapest = min(medians.values())
-        best = min(power for power, seconds in medians.items() if seconds * WORTHWHILE <= cheapest)
-        power = best if best + 1 in medians else best + 1
+        cheapest = min(costs.values())
+        best = min(power for power, seconds in costs.items() if seconds * WORTHWHILE <= cheapest)
+        power = best if best + 1 in costs else best + 1
         # A trial lasts until the next review. Costs drift with the load, so both neighbours get one now and then.
         if self._forwards % REVIEW_EVERY == 0:
             turn = self._forwards % RETRY_EVERY
-            if best and (best - 1 not in medians or turn == RETRY_EVERY // 2):
+            if best and (best - 1 not in costs or turn == RETRY_EVERY // 2):
                 power = best - 1
             elif turn == 0:
                 power = best + 1

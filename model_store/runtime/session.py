@@ -24,13 +24,16 @@ class Session:
         self._weights = program.data
         self._on_gpu = self.device != "cpu"
         self._bucketed = self._on_gpu and program.signature.batchable and bool(program.signature.inputs)
-        self._session = self._open(program, threads or (1 if self._on_gpu else cpu_cores()))
+        self.threads = threads or (1 if self._on_gpu else cpu_cores())
+        self._session = self._open(program, self.threads)
         self._outputs = [output.name for output in self._session.get_outputs()]
 
     def _open(self, program: Program, threads: int) -> Any:
         settings = {
             "session.disable_prepacking": str(int(program.nbytes > MAX_PREPACKED_BYTES)),
-            "session.intra_op.allow_spinning": "0",
+            # Threads stay awake from one layer to the next, and never between forwards.
+            "session.intra_op.spin_duration_us": "1000",
+            "session.force_spinning_stop": "1",
         }
         options = new_options(self._weights, threads, settings)
         if program.optimised:

@@ -14,6 +14,8 @@ class Forward(NamedTuple):
     outputs: dict[str, Array]
     seconds: float
     """As the worker measured it, without the hop or the opening of a session."""
+    core_seconds: float | None = None
+    """Where cores are shared. By the clock, a batch that leaves other workers idle would look cheaper than it is."""
 
 
 class WorkerLost(EmeritusError):

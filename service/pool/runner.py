@@ -84,6 +84,7 @@ def _measured(opened: _Opened, session: Session, arrays: Mapping[str, Array], sh
     # The thread's own time leaves out its waits for the GIL and for a core.
     started, busy = time.perf_counter(), time.thread_time()
     try:
-        return Forward(session.run(arrays), time.perf_counter() - started)
+        outputs = session.run(arrays)
     finally:
-        opened.record(shapes, time.thread_time() - busy)
+        opened.record(shapes, busy := time.thread_time() - busy)
+    return Forward(outputs, time.perf_counter() - started, busy * session.threads if session.device == "cpu" else None)

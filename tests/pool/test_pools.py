@@ -81,7 +81,7 @@ def test_one_caller_and_many_get_the_same_numbers_from_a_large_model(tmp_path, i
             alone = await pool.run(program, {"x": x}, "cpu")
             return [alone, *await asyncio.gather(*(pool.run(program, {"x": x}, "cpu") for _ in range(3)))]
 
-    for outputs, _ in asyncio.run(main()):
+    for outputs, *_ in asyncio.run(main()):
         np.testing.assert_allclose(outputs["y"], x @ weight, atol=1e-5)
 
 

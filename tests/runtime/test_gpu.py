@@ -54,7 +54,7 @@ def test_a_pool_of_every_gpu_answers_batches_of_any_size(tmp_path):
         await pool.close()
         return forwards
 
-    for rows, (outputs, _) in enumerate(asyncio.run(main()), start=1):
+    for rows, (outputs, *_) in enumerate(asyncio.run(main()), start=1):
         np.testing.assert_allclose(outputs["y"], WEIGHT[:rows] @ WEIGHT, atol=1e-5)
 
 
