@@ -59,6 +59,7 @@ def unpool(b: Builder, layer: Layer, x: Value, positions: Value) -> Value:
     b.expect_same_shape(positions, x)
     (rows, down, across, channels), (height, width) = b.dims(x), _tile(layer)
     positions = b.check_range(b.cast(positions, np.int64), 0, height * width - 1, "a position")
-    places = np.arange(height * width, dtype=np.int64).reshape(height, 1, width, 1)
+    cells = limited(height * width, "cells in a channel to unpool", 1 << 24)
+    places = np.arange(cells, dtype=np.int64).reshape(height, 1, width, 1)
     tiles = b.op("Where", b.op("Equal", b.unsqueeze(positions, 2, 4), places), b.unsqueeze(x, 2, 4), 0.0)
     return b.reshape(tiles, [rows, down * height, across * width, channels])

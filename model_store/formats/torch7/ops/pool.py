@@ -13,7 +13,9 @@ from model_store.formats.torch7.ops.rules import over_frames, per_axis, sample_o
 from model_store.formats.torch7.run import Run, lowers, steers
 from model_store.graph import windows
 from model_store.graph.builder import Builder, Size, Value
+from model_store.graph.limits import limited
 
+MAX_POOLED_CELLS = 1 << 20
 MAX_BINS = 1 << 16
 
 
@@ -145,8 +147,9 @@ def adaptive_pooling(b: Builder, layer: Layer, x: Value) -> Value:
             continue
         if count > MAX_BINS:
             raise LimitError(f"it pools to {count} bins on one axis; the limit is {MAX_BINS}")
+        cells = limited(b.size(x, axis), "cells on an axis that it pools", MAX_POOLED_CELLS)
         # Each rounds in float32 in its own order, which moves some bounds by one.
-        size, bins, edges = np.float32(b.size(x, axis)), np.float32(count), np.arange(count + 1, dtype=np.float32)
+        size, bins, edges = np.float32(cells), np.float32(count), np.arange(count + 1, dtype=np.float32)
         edges = edges / bins * size if maximum else edges * size / bins
         starts, ends = np.floor(edges[:-1, None]).astype(np.int64), np.ceil(edges[1:, None]).astype(np.int64)
         positions = starts + np.arange((ends - starts).max())
